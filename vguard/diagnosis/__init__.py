@@ -1,0 +1,1 @@
+"""From a log and what was seen of the host to a cause. Pure."""

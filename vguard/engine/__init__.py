@@ -1,0 +1,1 @@
+"""The running vLLM: its process tree, its output and the probes that ask it."""

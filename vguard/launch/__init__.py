@@ -1,0 +1,1 @@
+"""Reading and editing vLLM's arguments; its version, defaults and model files."""

@@ -1,0 +1,1 @@
+"""The values that the other packages share. Imports nothing of ours."""

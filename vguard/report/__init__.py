@@ -1,0 +1,1 @@
+"""Events out: console, metrics, systemd, webhook."""
