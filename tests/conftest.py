@@ -1,0 +1,54 @@
+import os
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.standin.install import StandIn
+from tests.support.guard import Guard
+from tests.support.real import RealVllm
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("real") or item.get_closest_marker("install"):
+            item.add_marker(pytest.mark.timeout(1200))
+
+
+@pytest.fixture
+def standin(tmp_path):
+    """The stand-in, installed as vLLM 0.35.0."""
+    installed = StandIn(tmp_path / "vllm")
+    yield installed
+    installed.clean_up()
+
+
+@pytest.fixture
+def guard(tmp_path, standin):
+    """vguard in front of the stand-in."""
+    guard = Guard(tmp_path, standin.executable)
+    yield guard
+    guard.clean_up()
+
+
+@pytest.fixture(scope="session")
+def real():
+    home = os.environ.get("VGUARD_TEST_VLLM")
+    if not home:
+        pytest.skip("needs real vLLM: run scripts/test.sh --real")
+    if any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"):
+        pytest.fail("real vLLM runs only on a loopback-only network: use tests/cpu_vllm/isolated.sh")
+    return RealVllm(home)
+
+
+@pytest.fixture
+def real_guard(tmp_path, real):
+    """vguard in front of real vLLM."""
+    guard = Guard(tmp_path, real.executable)
+    yield guard
+    guard.clean_up()

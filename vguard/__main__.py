@@ -1,0 +1,3 @@
+from vguard.cli.main import main
+
+main()

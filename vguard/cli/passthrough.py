@@ -1,0 +1,47 @@
+"""Handing a command line to vLLM unread."""
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+import click
+
+from vguard.cli.prepare import original_environment
+from vguard.launch.install import find_vllm
+from vguard.model.exits import NOT_FOUND, Refusal
+from vguard.settings import Settings
+
+
+class Verbatim(click.Command):
+    """A command whose words click must not touch: they arrive as `words`, `--` and `--help` included."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["words"] = tuple(args)
+        return []
+
+
+def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    # Python ignores these two, and an ignored signal would survive the exec.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), env)
+    except OSError as error:
+        raise Refusal(
+            f"cannot run {command[0]}: {error.strerror}. Check the path and its #! line.", NOT_FOUND
+        ) from None
+
+
+def become_vllm(settings: Settings, words: Sequence[str]) -> NoReturn:
+    env = original_environment()
+    become([find_vllm(settings.vllm, env), *words], env)
+
+
+def command_for(name: str) -> click.Command:
+    @click.command(name, cls=Verbatim)
+    @click.pass_obj
+    def command(settings: Settings, words: tuple[str, ...]) -> None:
+        become_vllm(settings, [name, *words])
+
+    return command

@@ -1,0 +1,54 @@
+"""From the command line and the settings to a `Launch`."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from vguard.launch.install import Install, find_vllm, inspect_install
+from vguard.launch.read import read_command, read_serve
+from vguard.model.exits import NOT_FOUND, Refusal
+from vguard.model.launch import Launch
+from vguard.model.version import Version, parse_version
+from vguard.settings import Settings
+
+
+def original_environment() -> dict[str, str]:
+    """The environment that vguard was given. Under the C locale, Python writes LC_CTYPE into its own."""
+    env = dict(os.environ)
+    try:
+        entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    except OSError:
+        return env
+    env.pop("LC_CTYPE", None)
+    env.update(os.fsdecode(entry).split("=", 1) for entry in entries if entry.startswith(b"LC_CTYPE="))
+    return env
+
+
+def prepare_serve(settings: Settings, words: Sequence[str], *, need_vllm: bool) -> tuple[Launch, Install]:
+    env = original_environment()
+    try:
+        executable = find_vllm(settings.vllm, env)
+    except Refusal:
+        if need_vllm:
+            raise
+        executable = "vllm"
+    install = inspect_install([executable, "serve"], env)
+    return read_serve(executable, words, env, _version(settings, install)), install
+
+
+def prepare_command(settings: Settings, command: Sequence[str]) -> tuple[Launch, Install]:
+    env = original_environment()
+    if shutil.which(command[0]) is None:
+        raise Refusal(f"cannot run {command[0]}: it is not an executable file, and not on PATH.", NOT_FOUND)
+    install = inspect_install(command, env)
+    return read_command(command, env, _version(settings, install)), install
+
+
+def vllm_version_text(settings: Settings) -> str:
+    _, install = prepare_serve(settings, (), need_vllm=False)
+    return settings.vllm_version or install.version_text or "unknown"
+
+
+def _version(settings: Settings, install: Install) -> Version | None:
+    return parse_version(settings.vllm_version or install.version_text or "")
