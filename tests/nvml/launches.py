@@ -1,0 +1,7 @@
+from vguard.model.launch import Launch
+from vguard.model.version import NEWEST
+
+
+def launch_with(options=None, env=None, version=NEWEST, **fields):
+    """A launch from the values that vLLM would read."""
+    return Launch(("vllm", "serve"), (), env or {}, version, {"--model": "m", **(options or {})}, **fields)
