@@ -1,0 +1,226 @@
+"""Which Ray cluster a launch will use, and whether that cluster can take it now.
+
+vguard only looks. It starts, stops and changes no cluster; a private one ends with vLLM's process tree.
+"""
+
+import json
+import os
+import socket
+import subprocess
+from dataclasses import dataclass, fields
+from typing import Literal
+from urllib.parse import urlsplit
+
+from vguard.engine import ray_probe
+from vguard.launch.defaults import uses_ray, world_size
+from vguard.launch.edit import environment
+from vguard.launch.install import Install
+from vguard.model.failure import Cause, Obstacle
+from vguard.model.launch import Launch
+from vguard.model.text import printable
+
+PATIENCE = 1800.0  # as long as vLLM itself would wait for GPUs, so that no launch fails sooner under vguard
+RECORD_PATIENCE = 120.0  # a recorded cluster that does not answer is restarting, or long gone
+RELEASE_PATIENCE = 30.0  # for the GPUs of a crashed engine, where waiting longer would keep the cluster from growing
+PROBE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Target:
+    address: str
+    record: str | None = None  # the file that gave the address; None for RAY_ADDRESS
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the probe saw."""
+
+    trouble: Literal["package", "token", "unreachable", "other"] | None = None
+    detail: str = ""
+    nodes: int = 0
+    gpus: int = 0
+    free_gpus: int = 0
+    other_devices: bool = False
+    has_local_node: bool = True
+    autoscales: bool = False
+
+
+def is_private(launch: Launch, gpu_count: int | None) -> bool:
+    """Whether vLLM will start a Ray cluster of its own."""
+    return uses_ray(launch, gpu_count) and find_target(launch) is None
+
+
+def ray_obstacle(launch: Launch, install: Install, gpu_count: int | None) -> Obstacle | None:
+    """What keeps this launch from getting its workers from Ray now. Blocks while it asks the cluster."""
+    if not uses_ray(launch, gpu_count):
+        return None
+    # The interpreter has the last word: it may find the package in a place that vguard does not know of.
+    if install.has_package("ray") is False and (report := ask(launch, install, "")).trouble == "package":
+        return _missing_package(report)
+    target = find_target(launch)
+    if target is None:
+        return _private_obstacle(launch, gpu_count)
+    report = _knock(target.address) or ask(launch, install, target.address)
+    return judge(target, report, gpus_needed(launch))
+
+
+def find_target(launch: Launch) -> Target | None:
+    """The existing cluster that `ray.init()` would join, by Ray's own order; None if it would start one."""
+    address = launch.text("RAY_ADDRESS")
+    if address:
+        return None if address == "local" else Target(address)
+    folders = (launch.text("RAY_TMPDIR"), launch.text("TMPDIR"), "/tmp")
+    record = os.path.join(next(folder for folder in folders if folder is not None), "ray", "ray_current_cluster")
+    try:
+        # Anybody can write to that folder, and opening a FIFO must not block.
+        with open(os.open(record, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            return Target((file.read(300) or b"").decode(errors="replace").strip(), record)
+    except (OSError, ValueError):
+        return None
+
+
+def gpus_needed(launch: Launch) -> int:
+    """Every engine that this command starts reserves one GPU for each of its workers."""
+    engines = launch.integer("--data-parallel-size") or 1
+    if launch.text("--data-parallel-backend") != "ray":
+        local = launch.integer("--data-parallel-size-local")
+        if local is not None:
+            engines = local
+        elif launch.get("--data-parallel-rank") is not None:
+            engines = 1
+    return world_size(launch) * engines
+
+
+def ask(launch: Launch, install: Install, address: str) -> Report:
+    """The cluster as vLLM's own Ray sees it, with vLLM's environment. With no address, only whether Ray imports."""
+    if install.python is None:
+        return Report("other", "vLLM's interpreter is not known")
+    try:
+        # The exit status is not used, since vguard's own reaping of orphans may take it.
+        output = subprocess.run(
+            [install.python, ray_probe.__file__, address, str(PROBE_SECONDS)],
+            env=environment(launch),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            timeout=PROBE_SECONDS - 1,
+            check=False,
+        ).stdout
+    except subprocess.TimeoutExpired:
+        return Report("other", f"no answer in {PROBE_SECONDS} s")
+    except (OSError, ValueError) as error:
+        return Report("other", str(error))
+    return read_report(output.decode(errors="replace"))
+
+
+def read_report(output: str) -> Report:
+    for line in output.split("\n"):
+        if line.startswith(ray_probe.MARK):
+            try:
+                found = json.loads(line.removeprefix(ray_probe.MARK))
+                return Report(**{field.name: found[field.name] for field in fields(Report) if field.name in found})
+            except (ValueError, TypeError):
+                break
+    return Report("other", "the probe ended without an answer")
+
+
+def judge(target: Target, report: Report, needed: int) -> Obstacle | None:
+    cluster = f"the Ray cluster at {printable(target.address)}"
+    if report.trouble == "package":
+        return _missing_package(report)
+    if report.trouble == "token":
+        return Obstacle(
+            Cause.ENVIRONMENT,
+            f"an authentication token that {cluster} accepts ({_brief(report.detail)})",
+            0,
+            "Give this node the head's token in RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token, "
+            "and set RAY_AUTH_MODE as it is set on the head.",
+        )
+    if report.trouble == "unreachable":
+        return _silent_cluster(target, cluster, _brief(report.detail))
+    if report.trouble:
+        # A fault of the probe must not keep vLLM from trying.
+        text = f"{cluster}, which vguard could not ask ({_brief(report.detail)})"
+        return Obstacle(Cause.RAY_CLUSTER, text, 0, certain=False)
+    if not report.has_local_node:
+        return Obstacle(
+            Cause.RAY_CLUSTER,
+            f"this machine to join {cluster} ({_census(report, needed)})",
+            PATIENCE,
+            "vLLM must run on a node of the cluster and see Ray's temp folder. Run `ray start --address ...` here.",
+        )
+    if report.free_gpus >= needed or (report.other_devices and not report.gpus):
+        return None
+    text = f"GPUs in {cluster}: {_census(report, needed)}"
+    if report.autoscales:
+        # It adds nodes only for work that is waiting, which is vLLM's placement group.
+        patience = RELEASE_PATIENCE if report.gpus >= needed else 0
+        return Obstacle(Cause.RAY_CLUSTER, f"{text}; it grows once vLLM asks", patience, certain=False)
+    advice = (
+        "Other jobs, or an earlier vLLM, hold the GPUs: see `ray status` and `ray list placement-groups`."
+        if report.gpus >= needed
+        else "Start the missing nodes with `ray start --address ...`; `ray status` shows which have joined."
+    )
+    return Obstacle(Cause.RAY_CLUSTER, text, PATIENCE, advice)
+
+
+def _knock(address: str) -> Report | None:
+    """Whether anything listens there. Ray takes many seconds to find out that nothing does."""
+    if address == "auto":
+        return None
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.hostname and parts.port:
+            socket.create_connection((parts.hostname, parts.port), timeout=5).close()
+    except OSError as error:
+        return Report("unreachable", error.strerror or str(error))
+    except ValueError:
+        pass  # whether that is an address is for Ray to say
+    return None
+
+
+def _silent_cluster(target: Target, cluster: str, detail: str) -> Obstacle:
+    if target.record is None:
+        advice = "Start the Ray head, or correct RAY_ADDRESS."
+        return Obstacle(Cause.RAY_CLUSTER, f"{cluster} to answer ({detail})", PATIENCE, advice)
+    record = printable(target.record)
+    return Obstacle(
+        Cause.RAY_CLUSTER,
+        f"{cluster} to answer ({detail}); the record of it in {record} may be stale",
+        RECORD_PATIENCE,
+        f"Start that cluster again, or set RAY_ADDRESS to another. For a private one, delete {record} "
+        "or set RAY_ADDRESS=local.",
+    )
+
+
+def _private_obstacle(launch: Launch, gpu_count: int | None) -> Obstacle | None:
+    """A private cluster has this machine's GPUs only. If they are too few, `ray start` has yet to run here."""
+    needed = gpus_needed(launch)
+    if not gpu_count or needed <= gpu_count or launch.get("RAY_OVERRIDE_RESOURCES"):
+        return None
+    return Obstacle(
+        Cause.RAY_CLUSTER,
+        f"a Ray cluster to join: a private one would have {gpu_count} of {needed} GPUs",
+        0 if launch.text("RAY_ADDRESS") == "local" else PATIENCE,
+        "Run `ray start` on every node, this one included, and set RAY_ADDRESS to the head.",
+    )
+
+
+def _missing_package(report: Report) -> Obstacle:
+    return Obstacle(
+        Cause.ENVIRONMENT,
+        f"the `ray` package, which this launch needs and vLLM's interpreter cannot import ({_brief(report.detail)})",
+        0,
+        "Install it beside vLLM (`pip install ray`), or use --distributed-executor-backend mp.",
+    )
+
+
+def _census(report: Report, needed: int) -> str:
+    text = f"{report.free_gpus} of {needed} GPUs, {report.nodes} node{'s' * (report.nodes != 1)}"
+    held = report.gpus - report.free_gpus
+    return f"{text}, {held} more in use" if held > 0 else text
+
+
+def _brief(detail: str) -> str:
+    """The first sentence of one of Ray's messages."""
+    return printable(detail.strip().partition("\n")[0].partition(". ")[0].rstrip(".")[:200])

@@ -1,0 +1,90 @@
+"""Ends this rank when another rank of the launch is gone, so that all of them start again together.
+
+The leader watches every other rank and each of those watches the leader, so one death reaches all in two steps.
+"""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable
+
+from vguard.engine.rank_links import Link, Meeting, Peers, find_meeting, read_links
+from vguard.supervisor.watch import Watch
+
+INTERVAL = 1.0
+KEEPALIVE_SECONDS = 10
+KEEPALIVE_COUNT = 30  # five minutes of silence, which is as long as vLLM waits for a step
+
+
+async def watch_rank(watch: Watch, interval: float = INTERVAL) -> None:
+    engine = watch.engine
+    meeting = find_meeting(engine.launch)
+    if meeting is None:
+        return
+    peers = Peers(meeting, engine.endpoint.port if engine.endpoint.listens else None)
+    announced: set[str] = set()
+    tether: asyncio.Task[str] | None = None
+    try:
+        while not (tether and tether.done()):
+            has_served = engine.has_served
+            links = await asyncio.to_thread(read_links, [process.pid for process in engine.processes()])
+            if links is not None:
+                if host := peers.look(links, has_served):
+                    watch.dead(f"the connections to {_role(meeting)} at {host} have closed")
+                    return
+                _announce(watch.say, meeting, peers, announced)
+                if tether is None and (store := _leader_store(meeting, links)):
+                    tether = asyncio.create_task(outlive_leader(store.host, store.port))
+            await asyncio.sleep(interval)
+        watch.dead(tether.result())
+    finally:
+        if tether:
+            tether.cancel()
+
+
+async def outlive_leader(host: str, port: int, count: int = KEEPALIVE_COUNT, seconds: int = KEEPALIVE_SECONDS) -> str:
+    """Returns, with the reason, when the leader's store is gone.
+
+    A machine that loses power closes nothing, and an idle rank sends nothing, so its connections would look sound
+    for ever. This one is silent too, but has TCP keepalive: the rebooted machine answers that with a reset.
+    """
+    leader = f"the leading rank at {host}"
+    while True:
+        try:
+            reader, writer = await asyncio.open_connection(host, port)
+        except ConnectionRefusedError:
+            return f"{leader} no longer listens on port {port}"
+        except OSError:
+            await asyncio.sleep(seconds)
+            continue
+        try:
+            connection = writer.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, count)
+            while await reader.read(4096):
+                pass
+        except ConnectionResetError:
+            return f"{leader} has reset its connection"
+        except OSError as error:
+            if error.errno in (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH):
+                return f"{leader} has not answered for {seconds * (count + 1)} s"
+        finally:
+            writer.close()
+        # A proxy may close a connection that is only idle. The next attempt tells.
+        await asyncio.sleep(INTERVAL)
+
+
+def _leader_store(meeting: Meeting, links: list[Link]) -> Link | None:
+    return None if meeting.leads else next((link for link in links if link.port == meeting.store_port), None)
+
+
+def _role(meeting: Meeting) -> str:
+    return "the rank" if meeting.leads else "the leading rank"
+
+
+def _announce(say: Callable[[str], None], meeting: Meeting, peers: Peers, announced: set[str]) -> None:
+    for host in peers.absent.keys() - announced:
+        announced.add(host)
+        say(f"joined {_role(meeting)} at {host}; if it goes, this rank restarts too")
