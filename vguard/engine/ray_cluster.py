@@ -3,17 +3,11 @@
 vguard only looks. It starts, stops and changes no cluster; a private one ends with vLLM's process tree.
 """
 
-import json
 import os
-import socket
-import subprocess
-from dataclasses import dataclass, fields
-from typing import Literal
-from urllib.parse import urlsplit
+from dataclasses import dataclass
 
-from vguard.engine import ray_probe
+from vguard.engine.ray_ask import Report, ask
 from vguard.launch.defaults import uses_ray, world_size
-from vguard.launch.edit import environment
 from vguard.launch.install import Install
 from vguard.model.failure import Cause, Obstacle
 from vguard.model.launch import Launch
@@ -31,20 +25,6 @@ class Target:
     record: str | None = None  # the file that gave the address; None for RAY_ADDRESS
 
 
-@dataclass(frozen=True)
-class Report:
-    """What the probe saw."""
-
-    trouble: Literal["package", "token", "unreachable", "other"] | None = None
-    detail: str = ""
-    nodes: int = 0
-    gpus: int = 0
-    free_gpus: int = 0
-    other_devices: bool = False
-    has_local_node: bool = True
-    autoscales: bool = False
-
-
 def is_private(launch: Launch, gpu_count: int | None) -> bool:
     """Whether vLLM will start a Ray cluster of its own."""
     return uses_ray(launch, gpu_count) and find_target(launch) is None
@@ -55,12 +35,15 @@ def ray_obstacle(launch: Launch, install: Install, gpu_count: int | None) -> Obs
     if not uses_ray(launch, gpu_count):
         return None
     # The interpreter has the last word: it may find the package in a place that vguard does not know of.
-    if install.has_package("ray") is False and (report := ask(launch, install, "")).trouble == "package":
+    if (
+        install.has_package("ray") is False
+        and (report := ask(launch, install, None, PROBE_SECONDS)).trouble == "package"
+    ):
         return _missing_package(report)
     target = find_target(launch)
     if target is None:
         return _private_obstacle(launch, gpu_count)
-    report = _knock(target.address) or ask(launch, install, target.address)
+    report = ask(launch, install, target.address, PROBE_SECONDS)
     return judge(target, report, gpus_needed(launch))
 
 
@@ -69,14 +52,18 @@ def find_target(launch: Launch) -> Target | None:
     address = launch.text("RAY_ADDRESS")
     if address:
         return None if address == "local" else Target(address)
-    folders = (launch.text("RAY_TMPDIR"), launch.text("TMPDIR"), "/tmp")
-    record = os.path.join(next(folder for folder in folders if folder is not None), "ray", "ray_current_cluster")
+    record = os.path.join(temp_folder(launch), "ray_current_cluster")
     try:
         # Anybody can write to that folder, and opening a FIFO must not block.
         with open(os.open(record, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
             return Target((file.read(300) or b"").decode(errors="replace").strip(), record)
     except (OSError, ValueError):
         return None
+
+
+def temp_folder(launch: Launch) -> str:
+    folders = (launch.text("RAY_TMPDIR"), launch.text("TMPDIR"), "/tmp")
+    return os.path.join(next(folder for folder in folders if folder is not None), "ray")
 
 
 def gpus_needed(launch: Launch) -> int:
@@ -89,39 +76,6 @@ def gpus_needed(launch: Launch) -> int:
         elif launch.get("--data-parallel-rank") is not None:
             engines = 1
     return world_size(launch) * engines
-
-
-def ask(launch: Launch, install: Install, address: str) -> Report:
-    """The cluster as vLLM's own Ray sees it, with vLLM's environment. With no address, only whether Ray imports."""
-    if install.python is None:
-        return Report("other", "vLLM's interpreter is not known")
-    try:
-        # The exit status is not used, since vguard's own reaping of orphans may take it.
-        output = subprocess.run(
-            [install.python, ray_probe.__file__, address, str(PROBE_SECONDS)],
-            env=environment(launch),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            timeout=PROBE_SECONDS - 1,
-            check=False,
-        ).stdout
-    except subprocess.TimeoutExpired:
-        return Report("other", f"no answer in {PROBE_SECONDS} s")
-    except (OSError, ValueError) as error:
-        return Report("other", str(error))
-    return read_report(output.decode(errors="replace"))
-
-
-def read_report(output: str) -> Report:
-    for line in output.split("\n"):
-        if line.startswith(ray_probe.MARK):
-            try:
-                found = json.loads(line.removeprefix(ray_probe.MARK))
-                return Report(**{field.name: found[field.name] for field in fields(Report) if field.name in found})
-            except (ValueError, TypeError):
-                break
-    return Report("other", "the probe ended without an answer")
 
 
 def judge(target: Target, report: Report, needed: int) -> Obstacle | None:
@@ -162,21 +116,6 @@ def judge(target: Target, report: Report, needed: int) -> Obstacle | None:
         else "Start the missing nodes with `ray start --address ...`; `ray status` shows which have joined."
     )
     return Obstacle(Cause.RAY_CLUSTER, text, PATIENCE, advice)
-
-
-def _knock(address: str) -> Report | None:
-    """Whether anything listens there. Ray takes many seconds to find out that nothing does."""
-    if address == "auto":
-        return None
-    try:
-        parts = urlsplit(address if "://" in address else f"//{address}")
-        if parts.hostname and parts.port:
-            socket.create_connection((parts.hostname, parts.port), timeout=5).close()
-    except OSError as error:
-        return Report("unreachable", error.strerror or str(error))
-    except ValueError:
-        pass  # whether that is an address is for Ray to say
-    return None
 
 
 def _silent_cluster(target: Target, cluster: str, detail: str) -> Obstacle:

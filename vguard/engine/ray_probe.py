@@ -1,58 +1,67 @@
-"""Asks a Ray cluster what it has. A script for vLLM's interpreter: vguard runs it and never imports Ray itself.
+"""Asks a Ray cluster a question. A script for vLLM's interpreter: vguard runs it and never imports Ray itself.
 
-`python ray_probe.py ADDRESS SECONDS` prints MARK and one JSON object. It reads the cluster's state as `ray status`
-does and does not become a driver, because each driver leaves a job record and log files on a cluster that is not
-ours. Those calls are not public, so `ray.init` is the fallback for a release that has moved them.
+`python ray_probe.py QUESTION` takes one JSON object, and prints MARK and another. It reads the cluster's state as
+`ray status` does and does not become a driver, because each driver leaves a job record and log files on a cluster
+that is not ours. Those calls are not public, so `ray.init` is the fallback for a release that has moved them.
 """
 
+import contextlib
 import importlib
 import json
 import os
 import signal
+import socket
 import sys
 from typing import Any
 
 MARK = "vguard-ray-probe:"
+CLOCK_SKEW = 60  # between this machine and the head
 
 
-def look(address: str) -> dict[str, Any]:
+def answer(question: dict[str, Any]) -> dict[str, Any]:
     try:
         ray = importlib.import_module("ray")
     except ImportError as error:
         return {"trouble": "package", "detail": str(error)}
     if not hasattr(ray, "init"):  # a folder named ray, such as Ray's own temp folder, on the path
         return {"trouble": "package", "detail": "No module named 'ray'"}
-    if not address:
-        return {}
+    address = question["address"]
     try:
-        if "://" not in address:
-            try:
-                return look_from_outside(ray, address)
-            except (AttributeError, ImportError, TypeError):
-                pass
-        ray.init(address=address, log_to_driver=False)
-        return count(ray.nodes(), ray.available_resources())
+        if "pids" in question:
+            return {"deaths": deaths(ray, connect(ray, address)[1], question["pids"], question["since"])}
+        return {} if address is None else capacity(ray, address)
     except Exception as error:
         return {"trouble": kind_of(error), "detail": str(error) or type(error).__name__}
 
 
-def look_from_outside(ray: Any, address: str) -> dict[str, Any]:
+def connect(ray: Any, address: str) -> tuple[Any, Any]:
+    # With no token at all, Ray's compiled client aborts the process.
+    with contextlib.suppress(ImportError):
+        tokens = importlib.import_module("ray._private.authentication.authentication_token_setup")
+        tokens.ensure_token_if_auth_enabled(create_token_if_missing=False)
     address = importlib.import_module("ray._private.services").canonicalize_bootstrap_address(address)
-    # Unlike the state reader below, this client raises when it is refused.
-    client = ray._raylet.GcsClient(address=address)
-    status = client.internal_kv_get(b"__autoscaling_status", None, timeout=10)
+    client = ray._raylet.GcsClient(address=address)  # raises when it is refused, where the state reader would wait
     state = importlib.import_module("ray._private.state").GlobalState()
     state._initialize_global_state(
         ray._raylet.GcsClientOptions.create(address, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=False)
     )
-    nodes = state.node_table()
-    # A driver attaches to its node through this socket.
-    has_local_node = any(os.path.exists(node["RayletSocketName"]) for node in nodes if node["Alive"])
-    return {
-        **count(nodes, state.available_resources()),
-        "has_local_node": has_local_node,
-        "autoscales": autoscales(state, status),
-    }
+    return client, state
+
+
+def capacity(ray: Any, address: str) -> dict[str, Any]:
+    if "://" not in address:
+        with contextlib.suppress(AttributeError, ImportError, TypeError):
+            client, state = connect(ray, address)
+            status = client.internal_kv_get(b"__autoscaling_status", None, timeout=10)
+            nodes = state.node_table()
+            return {
+                **count(nodes, state.available_resources()),
+                # A driver attaches to its node through this socket.
+                "has_local_node": any(os.path.exists(node["RayletSocketName"]) for node in nodes if node["Alive"]),
+                "autoscales": autoscales(state, status),
+            }
+    ray.init(address=address, log_to_driver=False)
+    return count(ray.nodes(), ray.available_resources())
 
 
 def count(nodes: list[dict[str, Any]], available: dict[str, float]) -> dict[str, Any]:
@@ -73,6 +82,40 @@ def autoscales(state: Any, status: bytes | None) -> bool:
     return any(not name.startswith("node_") for name in types)
 
 
+def deaths(ray: Any, state: Any, pids: list[int], since: float) -> list[dict[str, str]]:
+    """The actors that were lost by the job which one of these processes drove."""
+    jobs = [
+        job
+        for job in state.job_table()
+        if job["DriverPid"] in pids
+        and job["StartTime"] / 1000 > since - CLOCK_SKEW
+        and is_local(job["DriverIPAddress"])
+    ]
+    # In a container a later start can have the same pid.
+    newest = {job["DriverPid"]: job["JobID"] for job in sorted(jobs, key=lambda job: job["StartTime"])}
+    found = []
+    for job_id in newest.values():
+        for actor in state.actor_table(None, ray.JobID.from_hex(job_id), "DEAD").values():
+            cause = actor["DeathCause"]
+            died = cause.actor_died_error_context
+            if cause.HasField("oom_context"):
+                kind, text = "memory", cause.oom_context.error_message
+            elif died.reason in (died.WORKER_DIED, died.NODE_DIED):
+                kind, text = "node" if died.reason == died.NODE_DIED else "worker", died.error_message
+            else:
+                continue  # ended by vLLM, or with it
+            name = actor["Name"] or actor["ActorClassName"]
+            found.append({"kind": kind, "actor": name, "host": actor["Address"]["IPAddress"], "text": text[:1000]})
+    return found
+
+
+def is_local(host: str) -> bool:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        return True
+    return False
+
+
 def kind_of(error: Exception) -> str:
     if type(error).__name__ == "AuthenticationError":
         return "token"
@@ -82,10 +125,11 @@ def kind_of(error: Exception) -> str:
 
 
 def main() -> None:
-    signal.alarm(int(sys.argv[2]))  # ends this process even if vguard is gone and Ray blocks in compiled code
+    question = json.loads(sys.argv[1])
+    signal.alarm(question["seconds"])  # ends this process even if vguard is gone and Ray blocks in compiled code
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [folder for folder in sys.path if folder != here]
-    print(f"\n{MARK}{json.dumps(look(sys.argv[1]))}", flush=True)
+    print(f"\n{MARK}{json.dumps(answer(question))}", flush=True)
     os._exit(0)  # Ray's own exit handlers can wait for the cluster
 
 

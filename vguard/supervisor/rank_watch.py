@@ -7,8 +7,10 @@ import asyncio
 import errno
 import socket
 from collections.abc import Callable
+from functools import partial
 
 from vguard.engine.rank_links import Link, Meeting, Peers, find_meeting, read_links
+from vguard.engine.threads import in_thread
 from vguard.supervisor.watch import Watch
 
 INTERVAL = 1.0
@@ -27,7 +29,7 @@ async def watch_rank(watch: Watch, interval: float = INTERVAL) -> None:
     try:
         while not (tether and tether.done()):
             has_served = engine.has_served
-            links = await asyncio.to_thread(read_links, [process.pid for process in engine.processes()])
+            links = await in_thread(partial(read_links, [process.pid for process in engine.processes()]))
             if links is not None:
                 if host := peers.look(links, has_served):
                     watch.dead(f"the connections to {_role(meeting)} at {host} have closed")
