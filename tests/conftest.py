@@ -4,6 +4,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.nvml import nvml, nvml_library  # noqa: F401
 from tests.standin.install import StandIn
 from tests.support.guard import Guard
 from tests.support.real import RealVllm

@@ -175,7 +175,7 @@ class Server:
 
     def watch_engine(self):
         os.waitpid(self.children[0], 0)
-        died = f"ERROR {STAMP} [core_client.py:564] Engine core proc EngineCore_DP0 died unexpectedly, shutting down client."
+        died = f"ERROR {STAMP} [core_client.py:5] Engine core proc EngineCore died unexpectedly, shutting down client."
         self.end({"log": [died, *ENGINE_DEAD], "ends": self.step.get("engine_death_ends", "exit 0")})
 
     def bind(self):

@@ -21,7 +21,11 @@ class Verbatim(click.Command):
         return []
 
 
-def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+def become(settings: Settings, command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    if settings.mode == "off":
+        from vguard.report.systemd import hand_over
+
+        hand_over(env)
     # Python ignores these two, and an ignored signal would survive the exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -35,7 +39,7 @@ def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
 
 def become_vllm(settings: Settings, words: Sequence[str]) -> NoReturn:
     env = original_environment()
-    become([find_vllm(settings.vllm, env), *words], env)
+    become(settings, [find_vllm(settings.vllm, env), *words], env)
 
 
 def command_for(name: str) -> click.Command:

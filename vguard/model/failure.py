@@ -51,6 +51,7 @@ class Hint(Enum):
     CUDA_GRAPH = "CUDA graph"
     MULTIMODAL_CACHE = "multimodal cache"
     CLEAN_SHUTDOWN = "clean shutdown"  # with Cause.NONE: somebody else asked vLLM to stop
+    PEER_LOST = "peer lost"  # another rank of a multi-node launch went first
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,19 @@
+"""`vguard run`."""
+
+import click
+
+from vguard.cli.passthrough import become
+from vguard.cli.prepare import original_environment, prepare_command
+from vguard.settings import Settings
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND")
+@click.pass_obj
+def command(settings: Settings, words: tuple[str, ...]) -> None:
+    """Like `serve`, for any command that starts vLLM."""
+    if settings.mode == "off" or "--help" in words:
+        become(settings, words, original_environment())
+    from vguard.cli.supervise import supervise
+
+    supervise(settings, lambda: prepare_command(settings, words))

@@ -1,0 +1,19 @@
+"""`vguard serve`."""
+
+import click
+
+from vguard.cli.passthrough import Verbatim, become_vllm
+from vguard.cli.prepare import prepare_serve
+from vguard.launch.read import wants_help
+from vguard.settings import Settings
+
+
+@click.command("serve", cls=Verbatim)
+@click.pass_obj
+def command(settings: Settings, words: tuple[str, ...]) -> None:
+    """Check the launch, then supervise `vllm serve` with the same arguments."""
+    if settings.mode == "off" or wants_help(words):
+        become_vllm(settings, ["serve", *words])
+    from vguard.cli.supervise import supervise
+
+    supervise(settings, lambda: prepare_serve(settings, words, need_vllm=True))

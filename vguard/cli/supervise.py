@@ -1,0 +1,143 @@
+"""What `serve` and `run` share: preflight, then the supervisor with its state folder and reporters."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
+
+from vguard.cli.facts import gather_facts
+from vguard.engine.outlet import Outlets
+from vguard.launch.endpoint import endpoint, instance_name
+from vguard.launch.install import Install
+from vguard.launch.secrets import Scrubber
+from vguard.model import exits
+from vguard.model.facts import Facts
+from vguard.model.history import History
+from vguard.model.launch import Launch
+from vguard.model.status import Status
+from vguard.preflight.run import run_rules
+from vguard.recovery.history import resumed
+from vguard.report.console import Console
+from vguard.report.reporter import Reporter
+from vguard.report.systemd import OWN_VARIABLES, SystemdReporter
+from vguard.report.termination import TerminationLog, write_termination_log
+from vguard.settings import Settings
+from vguard.store.instance import InstanceStore
+from vguard.supervisor.gate import Gate
+from vguard.supervisor.journal import Journal
+from vguard.supervisor.loop import Supervisor, stop_signals
+from vguard.supervisor.state import Policy
+
+Say = Callable[[str], None]
+
+
+def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]]) -> NoReturn:
+    # Until the loop takes over there is nothing to shut down. As PID 1, a signal without a handler would be lost.
+    for number in stop_signals():
+        signal.signal(number, lambda *_: os._exit(exits.OK))
+    # vLLM 0.8.x signals its parent. A handler, unlike SIG_IGN, is not passed on to children.
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # inherited as ignored, it would hide every exit status
+    outlets = Outlets()
+    scrub = Scrubber(None, _own_secrets(settings))
+    try:
+        launch, install = prepare()
+        scrub = Scrubber(launch, _own_secrets(settings))
+        status = _guard(settings, launch, install, outlets, scrub)
+    except exits.Refusal as refusal:
+        for line in str(refusal).split("\n"):
+            Console(outlets.err.put_line, scrub).say(line)
+        write_termination_log(scrub(str(refusal)))
+        status = refusal.status
+    outlets.flush()
+    os._exit(status)  # Python's own exit would wait for threads, which may be stuck in a driver or a dead mount
+
+
+def _own_secrets(settings: Settings) -> list[str]:
+    return [settings.webhook] if settings.webhook else []
+
+
+def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlets, scrub: Scrubber) -> int:
+    say = Console(outlets.err.put_line, scrub).say
+    launch = replace(launch, env={name: value for name, value in launch.env.items() if name not in OWN_VARIABLES})
+    _check_admin_port(settings, launch)
+    name = settings.name or instance_name(launch)
+    store = InstanceStore.open(settings.state_dir, name, os.environ, say)
+    saved = store.load_history()
+    facts = gather_facts(launch, install)
+    try:
+        base = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0].has_served, say)
+    except exits.Refusal as refusal:
+        reason = scrub(str(refusal).split("\n")[0])
+        store.save_status(Status(name, "failed", os.getpid(), time.time(), reason, exit_status=refusal.status))
+        raise
+    history = _resume(settings, saved, base, say)
+
+    async def run() -> int:
+        journal = Journal(name, store, _reporters(settings, name, say), say, scrub)
+        if history != (saved or history) and settings.mode == "act":
+            journal.save(history)
+        gate = Gate(settings, install, None if facts.gpus is None else len(facts.gpus))
+        return await Supervisor(Policy(settings, base), history, facts.model, gate, journal, outlets).run()
+
+    # The loop is left open, so that its signal handlers stay until the exit.
+    return asyncio.new_event_loop().run_until_complete(run())
+
+
+def _check_admin_port(settings: Settings, launch: Launch) -> None:
+    own = endpoint(launch)
+    if settings.admin and own.listens and not (own.uds or launch.opaque) and settings.admin[1] == own.port:
+        raise exits.Refusal(f"--admin names port {own.port}, on which vLLM is to serve. Give it another port.")
+
+
+def _preflight(settings: Settings, launch: Launch, facts: Facts, has_served: bool, say: Say) -> Launch:
+    """The launch with its fixes. Raises Refusal if it cannot work."""
+    if launch.opaque:
+        say("vLLM's arguments cannot be seen in this command: only variables are checked and used as remedies")
+    if unprobeable := endpoint(launch).unprobeable:
+        say(f"this launch is watched by its processes alone: {unprobeable}")
+    acts = settings.mode == "act"
+    # A model that has served is waited for.
+    findings = run_rules(launch, facts, settings.skip_check | ({"model-missing"} if has_served else set()))
+    errors = [finding for finding in findings if finding.severity == "error"]
+    for finding in findings:
+        if finding.severity != "note" and not (acts and finding in errors):
+            say(f"{finding.severity} [{finding.rule}]: {finding.message} {finding.remedy}")
+    if errors and acts:
+        lines = [f"error [{finding.rule}]: {finding.message} {finding.remedy}" for finding in errors]
+        rules = ",".join(dict.fromkeys(finding.rule for finding in errors))
+        lines.append(f"vLLM was not started. To start it all the same: vguard --skip-check {rules} ...")
+        raise exits.Refusal("\n".join(lines), exits.TRY_LATER if has_served else exits.HOPELESS)
+    if errors:
+        say("observe: would refuse this launch")
+    fixes = [change for finding in findings if finding.severity == "fix" for change in finding.changes]
+    for change in fixes:
+        say(f"change {change}" if acts else f"observe: would change {change}")
+    return launch.with_changes(fixes) if acts else launch
+
+
+def _resume(settings: Settings, saved: History | None, base: Launch, say: Say) -> History:
+    history, line = resumed(saved, base, settings.degrade)
+    if settings.mode != "act":
+        return resumed(None, base, settings.degrade)[0]
+    if line:
+        say(line)
+    for change in history.changes:
+        say(f"change kept from an earlier run, until `vguard reset`: {change}")
+    return history
+
+
+def _reporters(settings: Settings, name: str, say: Say) -> list[Reporter]:
+    reporters: list[Reporter] = [SystemdReporter(os.environ, settings.start_timeout), TerminationLog()]
+    if settings.admin:
+        from vguard.report.admin import AdminServer
+
+        reporters.append(AdminServer(*settings.admin))
+    if settings.webhook:
+        from vguard.report.webhook import Webhook
+
+        reporters.append(Webhook(settings.webhook, name, say))
+    return reporters

@@ -1,0 +1,126 @@
+"""One running vLLM."""
+
+import asyncio
+import contextlib
+import signal
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import psutil
+
+from vguard.engine.outlet import Outlets
+from vguard.engine.pump import LiveLog, Pump
+from vguard.engine.threads import in_thread
+from vguard.engine.tree import Tree
+from vguard.launch.edit import command_line, environment
+from vguard.launch.endpoint import endpoint
+from vguard.model.launch import Launch
+
+if TYPE_CHECKING:
+    import httpx
+
+QUIET = 0.05  # without output for this long, a dying vLLM has said all that it will
+LONGEST_LAST_WORDS = 1.0
+LONGEST_DRAIN = 2.0  # a process outside the tree may hold the pipes
+
+
+class Engine:
+    def __init__(self, launch: Launch, outlets: Outlets, warn: Callable[[str], None]) -> None:
+        self.launch = launch
+        self.endpoint = endpoint(launch)
+        self.has_served = False
+        self.tree = Tree(warn)
+        self.log = LiveLog(warn)
+        self._pump = Pump(outlets, self.log)
+        self._processes: dict[tuple[int, int], psutil.Process] = {}
+
+    async def start(self) -> None:
+        """Raises OSError if the command cannot be run."""
+        try:
+            await self.tree.start(command_line(self.launch), environment(self.launch), self._pump.inlets)
+        finally:
+            self._pump.close_inlets()
+
+    @property
+    def pid(self) -> int:
+        return self.tree.pid
+
+    @property
+    def ended(self) -> list[tuple[int, int]]:
+        return list(self.tree.ended)
+
+    @cached_property
+    def client(self) -> "httpx.AsyncClient":
+        from vguard.engine.health import client_for  # slow to import, and not needed to start vLLM
+
+        return client_for(self.endpoint)
+
+    def processes(self) -> list[psutil.Process]:
+        """The living processes, the top one first."""
+        known, self._processes = self._processes, {}
+        for entry in self.tree.members():
+            if not entry.zombie:
+                key = (entry.pid, entry.born)
+                with contextlib.suppress(psutil.Error):
+                    self._processes[key] = known.get(key) or psutil.Process(entry.pid)
+        return sorted(self._processes.values(), key=lambda process: process.pid != self.pid)
+
+    async def holds_socket(self) -> bool:
+        """Whether one of our processes listens where vLLM should. True as well if they cannot be looked into."""
+        processes = self.processes()
+        return await in_thread(lambda: any(map(self._listens, processes)))
+
+    def _listens(self, process: psutil.Process) -> bool:
+        uds = self.endpoint.uds
+        # psutil renamed this in 6.0.
+        connections = getattr(process, "net_connections", None) or process.connections
+        try:
+            if uds:
+                return any(str(connection.laddr) == uds for connection in connections("unix"))
+            return any(
+                connection.status == psutil.CONN_LISTEN and connection.laddr[1] == self.endpoint.port
+                for connection in connections("tcp")
+            )
+        except psutil.AccessDenied:
+            return True
+        except psutil.Error:
+            return False
+
+    async def note_files(self, *, thorough: bool = False) -> None:
+        """Learn which files in /dev/shm are ours while the processes that use them can still be asked."""
+        pids = [entry.pid for entry in self.tree.members(thorough=thorough)]
+        await in_thread(lambda: self.tree.shm.note(pids, thorough=thorough))
+
+    async def hear_out(self) -> None:
+        """Give a traceback a moment to arrive."""
+        deadline = time.monotonic() + LONGEST_LAST_WORDS
+        while time.monotonic() < min(deadline, self.log.last_output + QUIET):
+            await asyncio.sleep(QUIET / 5)
+
+    async def wait_until_gone(self, timeout: float, *, kill: bool = False) -> str | None:
+        """None once the whole tree is gone; else what remains."""
+        began = time.monotonic()
+        while members := self.tree.members():
+            waited = time.monotonic() - began
+            if waited > timeout:
+                return ", ".join(f"process {entry.pid} ({entry.name})" for entry in members)
+            if kill:
+                self.tree.send(signal.SIGKILL, everyone=True)  # again each time: one may have forked meanwhile
+            await asyncio.sleep(0.01 if waited < 1 else 0.1)
+        return None
+
+    async def drain(self) -> None:
+        self._pump.drain()
+        deadline = time.monotonic() + LONGEST_DRAIN
+        while not self._pump.is_done and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
+
+    async def close(self, *, spare: bool = False) -> None:
+        """Remove what the tree left behind; with `spare`, leave it and its processes as they are."""
+        await self.tree.close(spare=spare)
+        if "client" in self.__dict__:
+            await self.client.aclose()
+        if not spare:
+            await in_thread(self.tree.shm.remove)

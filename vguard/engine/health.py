@@ -1,0 +1,60 @@
+"""Asking `/health`."""
+
+from enum import Enum
+
+import httpx
+
+from vguard.model.launch import Endpoint
+
+TIMEOUT = 5.0
+
+
+class Health(Enum):
+    WELL = "answers"
+    FAILING = "reports a dead engine"
+    REFUSED = "refuses connections"
+    UNCLEAR = "gives no clear answer"  # slow, busy or scaling: no sign of death
+
+
+def address_of(endpoint: Endpoint) -> str:
+    """Where to connect: a server that binds every address is asked over loopback."""
+    if endpoint.uds:
+        return f"unix:{endpoint.uds}"
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host or "", endpoint.host or "")
+    return f"{'https' if endpoint.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{endpoint.port}"
+
+
+def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
+    # The certificate is for the public name, and who answers is settled by who holds the socket.
+    # No connection is kept, so that a probe never meets one that the server has just closed.
+    transport = httpx.AsyncHTTPTransport(
+        uds=endpoint.uds, verify=False, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+    )
+    url = f"{'https' if endpoint.tls else 'http'}://localhost" if endpoint.uds else address_of(endpoint)
+    try:
+        return httpx.AsyncClient(base_url=url, transport=transport, trust_env=False, timeout=TIMEOUT)
+    except httpx.InvalidURL:  # vLLM will fail on that host too, and say why
+        return httpx.AsyncClient(transport=transport, trust_env=False)
+
+
+async def ask_health(client: httpx.AsyncClient) -> Health:
+    try:
+        answer = await client.get("/health")
+    except httpx.ConnectError as error:
+        return Health.REFUSED if _nobody_listens(error) else Health.UNCLEAR
+    except (httpx.HTTPError, OSError, OverflowError):
+        return Health.UNCLEAR
+    if answer.status_code < 500:  # a 401 or 404 comes from a middleware, in a server that is up
+        return Health.WELL
+    return Health.UNCLEAR if b"scaling" in answer.content else Health.FAILING
+
+
+def _nobody_listens(error: BaseException | None) -> bool:
+    """A connection also fails when vguard is out of descriptors or the backlog is full, with vLLM in good health."""
+    while error is not None:
+        if isinstance(error, ConnectionRefusedError | FileNotFoundError):
+            return True
+        if parts := getattr(error, "exceptions", ()):
+            return all(map(_nobody_listens, parts))
+        error = error.__cause__ or error.__context__
+    return False

@@ -1,0 +1,156 @@
+"""One start of vLLM, from the spawn until nothing of it is left: its watchers, its examination, its removal."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from vguard.engine.engine import Engine
+from vguard.host.gpu_monitor import GpuMonitor
+from vguard.host.obstacles import stale_socket
+from vguard.model.failure import Cause, Diagnosis, Hang, Hint, Scene
+from vguard.settings import Settings
+from vguard.supervisor.events import Answered, Died, Event
+from vguard.supervisor.scene import Witness
+from vguard.supervisor.tasks import Jobs
+from vguard.supervisor.watch import Observations, Watch
+
+CLEAR_PATIENCE = 120.0
+WRAPPER_PATIENCE = 5.0
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was ended by {signal.Signals(-status).name if -status in set(signal.Signals) else f'signal {-status}'}"
+
+
+class Attempt:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        gpus: GpuMonitor,
+        clock: Callable[[], float],
+        say: Callable[[str], None],
+        post: Callable[[Event], None],
+    ) -> None:
+        self.engine = engine
+        self.seen = Observations()
+        self.witness = Witness(gpus)
+        self.address: str | None = None
+        self._watch = Watch(engine, settings, gpus, self.seen, clock, say, self._stuck, self._peer_lost)
+        self._post = post
+        self._watchers, self._start_watchers = Jobs(say), Jobs(say)
+        self._lost_peer: str | None = None
+
+    async def start(self) -> None:
+        await self.engine.start()
+        self.engine.tree.exited.add_done_callback(
+            lambda done: self._post(Died(f"vLLM {describe_exit(done.result())}", exit_status=done.result()))
+        )
+
+    def watch(self) -> None:
+        from vguard.supervisor.rank_watch import watch_rank
+        from vguard.supervisor.start_watch import watch_start
+
+        self._watchers.start("watching /health", self._watch_health, again=True)
+        self._watchers.start("watching the host", self._take_notes, again=True)
+        self._watchers.start("watching the other ranks", lambda: watch_rank(self._watch), again=True)
+        self._start_watchers.start("watching the start", lambda: watch_start(self._watch), again=True)
+
+    def stop_watching(self) -> None:
+        self._watchers.cancel()
+        self._start_watchers.cancel()
+
+    def _stuck(self, hang: Hang) -> None:
+        self._post(Died("vLLM hangs", hang=hang))
+
+    def _peer_lost(self, reason: str) -> None:
+        self._lost_peer = reason
+        self._post(Died(reason))
+
+    async def _take_notes(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self.witness.note()
+            await self.engine.note_files()
+
+    async def _watch_health(self) -> None:
+        from vguard.supervisor.health_watch import until_dead, until_serving
+
+        while True:  # only observe mode lives to see a second round
+            self.address = await until_serving(self._watch)
+            if not self.engine.has_served:
+                await self._begin_serving()
+            self._post(Answered(self.engine.log.figures, self.address, time.time()))
+            if self.engine.endpoint.unprobeable:
+                return
+            self._post(Died(await until_dead(self._watch)))
+
+    async def _begin_serving(self) -> None:
+        from vguard.supervisor.gpu_watch import watch_gpus
+        from vguard.supervisor.hang_watch import watch_hangs
+
+        await self.engine.note_files(thorough=True)
+        self.witness.note()
+        self.engine.has_served = True
+        self.engine.log.mark_serving()
+        self._start_watchers.cancel()
+        self.seen.stage = self.seen.stage_since = None
+        self._watchers.start("watching for hangs", lambda: watch_hangs(self._watch), again=True)
+        self._watchers.start("watching the GPUs", lambda: watch_gpus(self._watch), again=True)
+
+    async def examine(self, scene: Scene, *, kill: bool) -> tuple[Diagnosis, Scene]:
+        """`scene` says how it died; the one that comes back has all else that was seen."""
+        engine = self.engine
+        if self.seen.idle_since is not None:
+            scene = replace(scene, idle_seconds=self._watch.clock() - self.seen.idle_since)
+        self.witness.note()
+        await engine.hear_out()
+        signals = tuple(-status for pid, status in engine.ended if status < 0 and pid != engine.pid)
+        if kill:
+            await self._kill(top_lives=scene.exit_status is None)
+        if ended := kill or scene.exit_status is not None:
+            await engine.drain()
+        scene = await self.witness.complete(replace(scene, child_signals=signals))
+        diagnosis = engine.log.diagnose(scene, ended=ended)
+        if self._lost_peer and diagnosis.cause in (Cause.SILENT_DEATH, Cause.NONE):
+            advice = "The cause is in the log of the rank that went first."
+            hints = frozenset({Hint.PEER_LOST})
+            diagnosis = replace(
+                diagnosis, cause=Cause.SILENT_DEATH, summary=self._lost_peer, advice=advice, hints=hints
+            )
+        return diagnosis, scene
+
+    async def _kill(self, *, top_lives: bool) -> None:
+        await self.engine.note_files(thorough=True)
+        if self.engine.launch.opaque and top_lives:
+            # A wrapper may have to pass the word on to something outside the tree, as `srun` does.
+            self.engine.tree.send(signal.SIGTERM, everyone=True)
+            await self.engine.wait_until_gone(WRAPPER_PATIENCE)
+        self.engine.tree.send(signal.SIGKILL, everyone=True)
+
+    async def remove(self, patience: float) -> str | None:
+        """Give the tree that long to end, then kill it and tidy up. Returns what would not go."""
+        if patience:
+            await self.engine.note_files(thorough=True)
+            await self.engine.wait_until_gone(patience)
+        remains = await self.engine.wait_until_gone(CLEAR_PATIENCE, kill=True)
+        await self.engine.drain()
+        await self.engine.close()
+        remove_stale_socket(self.engine.endpoint.uds)
+        return remains
+
+
+def remove_stale_socket(path: str | None) -> bool:
+    """vLLM leaves its socket file behind, and cannot start while it is there."""
+    if path is None or not stale_socket(path):
+        return False
+    try:
+        os.unlink(path)
+    except OSError:
+        return False
+    return True

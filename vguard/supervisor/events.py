@@ -1,0 +1,139 @@
+"""What the state machine is told, and what it asks for in return."""
+
+from dataclasses import dataclass
+
+from vguard.model.failure import Diagnosis, Figures, Hang, Obstacle
+from vguard.model.history import History
+from vguard.model.launch import Change, Launch
+from vguard.recovery.plan import Context
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+
+@dataclass(frozen=True)
+class Looked:
+    """The answer to `Look`."""
+
+    obstacle: Obstacle | None
+
+
+@dataclass(frozen=True)
+class SpawnFailed:
+    reason: str
+    status: int
+
+
+@dataclass(frozen=True)
+class Answered:
+    """vLLM has begun to serve."""
+
+    figures: Figures
+    address: str | None  # None if it cannot be probed, and only seems to be up
+    epoch: float
+
+
+@dataclass(frozen=True)
+class Died:
+    reason: str
+    exit_status: int | None = None  # None while the top process lives
+    hang: Hang | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    incident_id: str
+    diagnosis: Diagnosis
+    context: Context
+
+
+@dataclass(frozen=True)
+class Cleared:
+    """The start is gone, or `remains` says what would not go in time."""
+
+    remains: str | None = None
+
+
+@dataclass(frozen=True)
+class StopAsked:
+    signal: int
+
+
+@dataclass(frozen=True)
+class RestartAsked:
+    pass
+
+
+@dataclass(frozen=True)
+class ResetAsked:
+    pass
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """One request caused that incident, so the settings were not to blame."""
+
+    incident_id: str
+    detail: str
+
+
+Event = (
+    Tick | Looked | SpawnFailed | Answered | Died | Diagnosed | Cleared | StopAsked | RestartAsked | ResetAsked | Pinned
+)
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+
+
+@dataclass(frozen=True)
+class Look:
+    """Find out whether anything stands in the way of this launch."""
+
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class Spawn:
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class Examine:
+    """Find the cause of a death, to be answered with `Diagnosed`. With `kill`, end the tree too: `Cleared` follows."""
+
+    death: Died
+    kill: bool
+
+
+@dataclass(frozen=True)
+class Signal:
+    number: int
+    everyone: bool
+
+
+@dataclass(frozen=True)
+class AwaitEnd:
+    """Wait for a tree that was asked to stop, to be answered with `Cleared`."""
+
+
+@dataclass(frozen=True)
+class Save:
+    history: History
+
+
+@dataclass(frozen=True)
+class Record:
+    """An incident, and what is done about it."""
+
+    incident_id: str
+    diagnosis: Diagnosis
+    action: str
+    steps: tuple[Change, ...]
+    launch: Launch  # the next one
+
+
+Action = Say | Look | Spawn | Examine | Signal | AwaitEnd | Save | Record

@@ -1,0 +1,55 @@
+"""What must be in place before each start."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from vguard.host.obstacles import gpu_obstacle, model_obstacle, port_obstacle
+from vguard.launch.defaults import uses_ray
+from vguard.launch.endpoint import endpoint
+from vguard.launch.install import Install
+from vguard.model.failure import Obstacle
+from vguard.model.gpu import Gpu
+from vguard.model.launch import Launch
+from vguard.settings import Settings
+
+
+class Gate:
+    """Its methods block. Each wait can be skipped under the id of the rule that warns of it."""
+
+    def __init__(self, settings: Settings, install: Install, gpu_count: int | None) -> None:
+        self._settings, self._install, self._gpu_count = settings, install, gpu_count
+
+    def obstacle(self, launch: Launch, gpus: tuple[Gpu, ...], has_served: bool) -> Obstacle | None:
+        found = [
+            obstacle
+            for rule, look in self._looks(launch, gpus, has_served)
+            if not {rule, "all"} & self._settings.skip_check and (obstacle := look())
+        ]
+        return max(found, key=lambda obstacle: obstacle.certain, default=None)
+
+    def private_ray(self, launch: Launch) -> bool:
+        if not uses_ray(launch, self._gpu_count):
+            return False
+        from vguard.engine.ray_cluster import is_private
+
+        return is_private(launch, self._gpu_count)
+
+    def _looks(
+        self, launch: Launch, gpus: tuple[Gpu, ...], has_served: bool
+    ) -> Iterator[tuple[str, Callable[[], Obstacle | None]]]:
+        if launch.opaque:
+            return
+        yield "port-in-use", lambda: port_obstacle(endpoint(launch))
+        yield "gpu-busy", lambda: gpu_obstacle(launch, gpus)
+        if has_served:  # so it is a mount that may come back, and not a typo
+            yield "model-missing", lambda: model_obstacle(launch)
+        if uses_ray(launch, self._gpu_count):
+            yield "ray-cluster", lambda: self._ray(launch)
+
+    def _ray(self, launch: Launch) -> Obstacle | None:
+        from vguard.engine.ray_cluster import ray_obstacle
+
+        obstacle = ray_obstacle(launch, self._install, self._gpu_count)
+        if obstacle is None or not self._settings.start_timeout:
+            return obstacle
+        return replace(obstacle, patience=min(obstacle.patience, self._settings.start_timeout))

@@ -1,0 +1,201 @@
+"""Tells the outside what happens: the console, the state folder and the reporters. Secrets are masked here."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+from functools import partial
+
+from vguard import __version__
+from vguard.engine.threads import in_thread
+from vguard.launch.secrets import masked_command
+from vguard.model.gpu import Gpu
+from vguard.model.history import History
+from vguard.model.launch import Change, Value
+from vguard.model.status import Incident, Notice, Status
+from vguard.model.text import duration
+from vguard.report.console import incident_lines
+from vguard.report.reporter import Reporter
+from vguard.store.instance import InstanceStore
+from vguard.supervisor.events import Record
+from vguard.supervisor.state import State, Step
+
+RECENT = 5
+CLOSE_PATIENCE = 4.0
+
+
+class Journal:
+    def __init__(
+        self,
+        name: str,
+        store: InstanceStore,
+        reporters: Sequence[Reporter],
+        say: Callable[[str], None],
+        scrub: Callable[[str], str],
+    ) -> None:
+        self.store, self.say = store, say
+        self._reporters, self._scrub = reporters, scrub
+        self._faulty: set[str] = set()
+        self._status = Status(name, "starting", os.getpid(), time.time())
+        self._incidents = {incident.id: incident for incident in store.recent_incidents(RECENT)}
+        # Those that ended the vguard before this one are still part of the outage that this one will end.
+        self._open = [key for key, incident in self._incidents.items() if incident.outage_seconds is None]
+        self._causes: Counter[str] = Counter()
+        self._restart_cause = "requested"
+        self._down_since: float | None = None
+        self._past_outages = 0.0
+        self._last_id = max(self._incidents, default="")
+        # By key, so that a state folder that does not answer holds up one write of each kind and no more.
+        self._writes: dict[str, Callable[[], None]] = {}
+        self._to_write, self._written = asyncio.Event(), asyncio.Event()
+
+    async def start_reporters(self) -> None:
+        for reporter in self._reporters:
+            try:
+                await reporter.start()
+            except Exception as error:
+                self.say(str(error) if isinstance(error, OSError) else f"{type(reporter).__name__}: {error!r}")
+
+    async def write_store(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            await self._to_write.wait()
+            self._to_write.clear()
+            while self._writes:
+                with self._surviving("the state folder"):
+                    await in_thread(self._writes.pop(next(iter(self._writes))))
+            self._written.set()
+
+    async def close(self) -> None:
+        self._write("close", self.store.close)
+        waits = [asyncio.ensure_future(self._written.wait())]
+        waits += [asyncio.ensure_future(reporter.close()) for reporter in self._reporters]
+        await asyncio.wait(waits, timeout=CLOSE_PATIENCE)
+
+    def save(self, history: History) -> None:
+        self._write("history", partial(self.store.save_history, history))
+
+    def new_id(self) -> str:
+        stamp = datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")
+        serial = 1
+        while (key := stamp if serial == 1 else f"{stamp}-{serial:03}") in self._incidents or key == self._last_id:
+            serial += 1
+        self._last_id = key
+        return key
+
+    def record(self, record: Record, at: float, gpus: tuple[Gpu, ...], details: tuple[str, ...]) -> None:
+        diagnosis, scrub = record.diagnosis, self._scrub
+        incident = Incident(
+            id=record.incident_id,
+            time=at,
+            cause=diagnosis.cause,
+            phase=diagnosis.phase,
+            summary=scrub(diagnosis.summary),
+            action=scrub(record.action),
+            advice=scrub(diagnosis.advice),
+            evidence=tuple(replace(evidence, text=scrub(evidence.text)) for evidence in diagnosis.evidence),
+            details=tuple(map(scrub, details)),
+            changes=self.masked(record.steps),
+            gpus=gpus,
+            vllm_version=self._status.vllm_version,
+            vguard_version=__version__,
+            command=scrub(masked_command(record.launch)),
+        )
+        self._restart_cause = incident.cause.value
+        self._open.append(incident.id)
+        self._keep(incident)
+        for line in incident_lines(incident):
+            self.say(line)
+        self._notify(Notice("incident", f"{incident.cause}: {incident.summary}. Next: {incident.action}", incident))
+
+    def add_detail(self, incident_id: str, detail: str) -> None:
+        if incident := self._incidents.get(incident_id):
+            self._keep(replace(incident, details=(*incident.details, self._scrub(detail))))
+
+    def show(self, state: State, sketch: Status) -> None:
+        """`sketch` has what the loop knows; this adds what is counted here."""
+        before, now = self._status, time.monotonic()
+        serving = sketch.state == "serving"
+        if state.restarts > before.restarts:
+            self._causes[self._restart_cause] += 1
+            self._restart_cause = "requested"
+        if before.state == "serving" and not serving and state.outcome != 0:
+            self._down_since = now
+        if self._down_since is not None and (serving or state.step is Step.ENDED):
+            self._past_outages, self._down_since = self._past_outages + now - self._down_since, None
+        recovered = self._end_outage() if serving and before.state != "serving" else None
+        self._status = replace(
+            sketch,
+            name=before.name,
+            started_at=before.started_at,
+            reason=self._scrub(sketch.reason),
+            serving_since=(before.serving_since or time.time()) if serving else None,
+            restarts=state.restarts,
+            restarts_by_cause=dict(self._causes),
+            degraded=self.masked(sketch.degraded),
+            fixes=self.masked(sketch.fixes),
+            incidents=tuple(self._incidents.values())[-RECENT:],
+            outage_seconds=self._past_outages + (0 if self._down_since is None else now - self._down_since),
+        )
+        self._write("status", partial(self.store.save_status, self._status))
+        for reporter in self._reporters:
+            with self._surviving(type(reporter).__name__):
+                reporter.show(self._status)
+        if recovered:
+            self._notify(recovered)
+        if state.step is Step.ENDED and state.outcome and before.exit_status is None:
+            last = self._incidents.get(self._open[-1]) if self._open else None
+            self._notify(Notice("give_up", f"gave up with status {state.outcome}: {self._status.reason}", last))
+
+    def masked(self, changes: Sequence[Change]) -> tuple[Change, ...]:
+        mask = self._mask
+        return tuple(Change(one.name, mask(one.old), mask(one.new), self._scrub(one.reason)) for one in changes)
+
+    def _mask(self, value: Value) -> Value:
+        if isinstance(value, dict):
+            return {key: self._mask(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._mask(item) for item in value]
+        return self._scrub(value) if isinstance(value, str) else value
+
+    def _end_outage(self) -> Notice | None:
+        ended = [self._incidents[key] for key in self._open]
+        ended = [replace(one, outage_seconds=round(max(0.0, time.time() - one.time), 1)) for one in ended]
+        self._open.clear()
+        for incident in ended:
+            self._keep(incident)
+        if not ended:
+            return None
+        outage = duration(ended[0].outage_seconds or 0)
+        return Notice("recovery", f"serving again after {outage} (cause: {ended[0].cause})", ended[-1])
+
+    def _keep(self, incident: Incident) -> None:
+        self._incidents[incident.id] = incident
+        for key in list(self._incidents)[:-RECENT]:
+            if key not in self._open:
+                del self._incidents[key]
+        self._write(incident.id, partial(self.store.save_incident, incident))
+
+    def _notify(self, notice: Notice) -> None:
+        for reporter in self._reporters:
+            with self._surviving(type(reporter).__name__):
+                reporter.notify(notice)
+
+    def _write(self, key: str, call: Callable[[], None]) -> None:
+        self._writes.pop(key, None)  # to the end of the queue: a status must not overtake what it tells of
+        self._writes[key] = call
+        self._written.clear()
+        self._to_write.set()
+
+    @contextlib.contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if what not in self._faulty:
+                self._faulty.add(what)
+                self.say(f"{what} failed, which does not stop vLLM: {error!r}")

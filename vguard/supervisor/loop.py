@@ -1,0 +1,219 @@
+"""The one loop: it feeds events to the state machine and carries out what comes back."""
+
+import asyncio
+import errno
+import os
+import signal
+import time
+from collections import deque
+from functools import partial
+
+from vguard.engine.engine import Engine
+from vguard.engine.outlet import Outlets
+from vguard.engine.reaper import reap_orphans
+from vguard.engine.threads import in_thread
+from vguard.host.gpu_monitor import GpuMonitor
+from vguard.launch.endpoint import endpoint
+from vguard.model import exits
+from vguard.model.facts import ModelFacts
+from vguard.model.failure import Cause, Diagnosis, Scene
+from vguard.model.history import History
+from vguard.model.launch import Launch
+from vguard.model.status import Status
+from vguard.recovery.plan import Context
+from vguard.store.control import Order, serve_control
+from vguard.supervisor import events
+from vguard.supervisor.attempt import Attempt, remove_stale_socket
+from vguard.supervisor.clock import WatchClock
+from vguard.supervisor.gate import Gate
+from vguard.supervisor.journal import Journal
+from vguard.supervisor.machine import advance, stop_schedule
+from vguard.supervisor.scene import Witness, fresh_gpus
+from vguard.supervisor.state import Policy, State, Step
+from vguard.supervisor.tasks import Jobs
+from vguard.supervisor.watch import Observations
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+TICK = 1.0
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup SIGHUP is ignored, and stays so."""
+    return [number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+
+
+class Supervisor:
+    def __init__(
+        self, policy: Policy, history: History, model: ModelFacts | None, gate: Gate, journal: Journal, outlets: Outlets
+    ) -> None:
+        self._policy, self._model, self._gate, self._journal, self._outlets = policy, model, gate, journal, outlets
+        self._say = journal.say
+        self._state = State(history)
+        self._events: deque[events.Event] = deque([events.Tick()])
+        self._woken = asyncio.Event()
+        self._jobs = Jobs(self._say)
+        self._gpus = GpuMonitor(policy.base)
+        self._clock = WatchClock(lambda: outlets.is_blocked)
+        self._attempt: Attempt | None = None
+        self._last_witness: Witness | None = None  # of the last start, if it served
+        self._scenes: dict[str, tuple[float, Scene]] = {}  # by incident, until it is recorded
+        self._progressed_at = time.time()
+
+    def post(self, event: events.Event) -> None:
+        self._events.append(event)
+        self._woken.set()
+
+    async def run(self) -> int:
+        loop = asyncio.get_running_loop()
+        for number in stop_signals():
+            loop.add_signal_handler(number, self.post, events.StopAsked(number))
+        self._gpus.start()
+        self._jobs.start("reaping orphans", reap_orphans, again=True)
+        self._jobs.start("the state folder", self._journal.write_store)
+        self._jobs.start("the control socket", lambda: serve_control(self._journal.store, self._obey))
+        await self._journal.start_reporters()
+        while self._state.step is not Step.ENDED:
+            if not self._events:
+                due = self._state.due
+                timer = loop.call_later(TICK if due is None else min(TICK, due - time.monotonic()), self._woken.set)
+                self._woken.clear()
+                await self._woken.wait()
+                timer.cancel()
+                self._events.append(events.Tick())
+            await self._handle(self._events.popleft())
+        if self._attempt:  # observe mode leaves what is left of a failed start as vLLM would
+            self._attempt.stop_watching()
+            await self._attempt.engine.close(spare=self._policy.observes)
+        self._gpus.stop()
+        await self._journal.close()
+        return self._state.outcome or exits.OK
+
+    async def _handle(self, event: events.Event) -> None:
+        self._clock()
+        self._state, actions = advance(self._policy, self._state, event, time.monotonic())
+        for action in actions:
+            try:
+                await self._perform(action)
+            except Exception as error:
+                self._say(f"a fault in vguard ({type(action).__name__}), which does not stop vLLM: {error!r}")
+        try:
+            self._journal.show(self._state, self._sketch())
+        except Exception as error:
+            self._say(f"a fault in vguard's status, which does not stop vLLM: {error!r}")
+
+    async def _perform(self, action: events.Action) -> None:
+        attempt = self._attempt
+        match action:
+            case events.Say(text):
+                self._say(text)
+            case events.Save(history):
+                self._journal.save(history)
+            case events.Record():
+                at, scene = self._scenes.pop(action.incident_id)
+                self._journal.record(action, at, scene.gpus, scene.hang.details if scene.hang else ())
+            case events.Look(launch):
+                self._jobs.start("looking ahead", partial(self._look, launch))
+            case events.Spawn(launch):
+                await self._spawn(launch)
+            case events.Examine(death, kill) if attempt:
+                if kill:
+                    attempt.stop_watching()
+                self._jobs.start("the diagnosis", partial(self._examine, attempt, death, kill))
+            case events.Signal(number, everyone) if attempt:
+                attempt.stop_watching()
+                attempt.engine.tree.send(number, everyone=everyone)
+            case events.AwaitEnd() if attempt:
+                self._jobs.start(
+                    "waiting for vLLM to end", partial(self._clear, attempt, stop_schedule(self._policy)[1])
+                )
+
+    async def _look(self, launch: Launch) -> None:
+        obstacle = None
+        try:
+            uds = endpoint(launch).uds
+            if not self._policy.observes and remove_stale_socket(uds):
+                self._say(f"removed the stale socket {uds}")
+            gpus = await fresh_gpus(self._gpus)
+            obstacle = self._last_witness.unreleased(gpus) if self._last_witness else None
+            obstacle = obstacle or await in_thread(
+                partial(self._gate.obstacle, launch, gpus, self._state.history.has_served)
+            )
+        finally:  # if the look itself fails, nothing is known against the start
+            self._progressed_at = time.time()
+            self.post(events.Looked(obstacle))
+
+    async def _spawn(self, launch: Launch) -> None:
+        def post(event: events.Event) -> None:
+            if self._attempt is attempt:
+                self.post(event)
+
+        try:
+            engine = Engine(launch, self._outlets, self._say)
+            attempt = Attempt(engine, self._policy.settings, self._gpus, self._clock, self._say, post)
+            await attempt.start()
+        except Exception as error:
+            missing = isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EACCES, errno.ENOEXEC)
+            reason = f"cannot run {launch.program[0]}: {getattr(error, 'strerror', None) or error}"
+            reason += ". Check the path and its #! line" if missing else ""
+            self._events.appendleft(events.SpawnFailed(reason, exits.NOT_FOUND if missing else exits.TRY_LATER))
+            return
+        self._attempt = attempt
+        attempt.watch()
+
+    async def _examine(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
+        at, key = time.time(), self._journal.new_id()
+        scene = Scene("serving" if attempt.engine.has_served else "startup", death.exit_status, hang=death.hang)
+        diagnosis = Diagnosis(Cause.SILENT_DEATH, scene.phase, death.reason)
+        private_ray = False
+        try:
+            diagnosis, scene = await attempt.examine(scene, kill=kill)
+            private_ray = await in_thread(partial(self._gate.private_ray, attempt.engine.launch))
+        except Exception as error:
+            self._say(f"the diagnosis is incomplete: {error!r}")
+        self._scenes[key] = (at, scene)
+        context = Context(
+            self._policy.settings.degrade, time.time(), self._model, scene.gpus, scene.idle_seconds, private_ray
+        )
+        self.post(events.Diagnosed(key, diagnosis, context))
+        if kill:
+            await self._clear(attempt, 0)
+
+    async def _clear(self, attempt: Attempt, patience: float) -> None:
+        remains = None
+        try:
+            remains = await attempt.remove(patience)
+        finally:
+            self._attempt = None
+            self._last_witness = attempt.witness if attempt.engine.has_served else None
+            self.post(events.Cleared(remains))
+
+    def _obey(self, order: Order) -> str:
+        if self._policy.observes:
+            return "nothing was done: it runs in observe mode"
+        if order == "reset":
+            self.post(events.ResetAsked())
+            return "degraded settings are dropped from the next start; `vguard restart` makes that now"
+        self.post(events.RestartAsked())
+        return "it is already stopping" if self._state.outcome is not None else "restarting"
+
+    def _sketch(self) -> Status:
+        state, attempt, base = self._state, self._attempt, self._policy.base
+        seen = attempt.seen if attempt else Observations()
+        return Status(
+            name="",
+            state=state.public,
+            pid=os.getpid(),
+            started_at=0,
+            reason=state.reason,
+            stage=seen.stage if state.step is Step.STARTING else None,
+            stage_since=seen.stage_since if state.step is Step.STARTING else None,
+            progressed_at=seen.progressed_at or self._progressed_at,
+            degraded=() if self._policy.observes else state.history.degraded,
+            fixes=base.changes,
+            gpus=self._gpus.gpus,
+            hangs_unseen=seen.hangs_unseen,
+            vllm_pid=attempt.engine.pid if attempt and state.step is not Step.ENDED else None,
+            vllm_version=str(base.version) if base.version else None,
+            address=attempt.address if attempt else None,
+            exit_status=state.outcome if state.step is Step.ENDED else None,
+        )

@@ -1,0 +1,327 @@
+"""The supervisor's decisions: a state, an event and the time go in; a state and actions come out.
+
+Invariants:
+- At most one start exists. `Spawn` follows only a clean `Cleared` and a `Looked`.
+- Once `outcome` is set nothing is started again, and the outcome is 0 only if a stop was asked for.
+- In observe mode the launch is the user's own, and only a stop that was asked for sends a signal.
+- An event that `TRANSITIONS` does not list for the current step is late news, and changes nothing.
+"""
+
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from vguard.model import exits
+from vguard.model.launch import Launch
+from vguard.model.text import duration
+from vguard.recovery import history as histories
+from vguard.recovery.plan import Plan, plan
+from vguard.supervisor.events import (
+    Action,
+    Answered,
+    AwaitEnd,
+    Cleared,
+    Diagnosed,
+    Died,
+    Event,
+    Examine,
+    Look,
+    Looked,
+    Pinned,
+    Record,
+    ResetAsked,
+    RestartAsked,
+    Save,
+    Say,
+    Signal,
+    Spawn,
+    SpawnFailed,
+    StopAsked,
+    Tick,
+)
+from vguard.supervisor.state import Policy, Refund, State, Step, Wait
+
+LONGEST_BACK_OFF = 60.0
+LOOK_INTERVAL = 1.0
+WAIT_REMINDER = 30.0
+TOP_PROCESS_TURN = 2.0  # vLLM ignores a stop sent to its top process alone while a stream is open
+AFTER_DRAIN = 5.0
+
+Result = tuple[State, list[Action]]
+
+
+def advance(policy: Policy, state: State, event: Event, now: float) -> Result:
+    handler = TRANSITIONS[state.step].get(type(event))
+    return handler(policy, state, event, now) if handler else (state, [])
+
+
+def next_launch(policy: Policy, state: State) -> Launch:
+    return policy.base if policy.observes else policy.base.with_changes(state.history.changes)
+
+
+def back_off(streak: int) -> float:
+    """The pause before the restart that follows this many earlier failures."""
+    return 0.0 if streak == 0 else min(2.0 ** min(streak - 1, 10), LONGEST_BACK_OFF)
+
+
+def stop_schedule(policy: Policy) -> tuple[float, float]:
+    """Seconds from a stop until every process is signalled, and until every process is killed."""
+    drain = policy.base.number("--shutdown-timeout") or 0.0
+    limit = policy.settings.stop_timeout
+    if drain > 0:
+        return drain, limit if limit > drain else drain + AFTER_DRAIN
+    return min(TOP_PROCESS_TURN, limit), limit
+
+
+def _enter(state: State, step: Step, now: float, due: float | None = None, **fields: Any) -> State:
+    return replace(state, step=step, since=now, due=due, **fields)
+
+
+def _end(state: State, now: float, outcome: int, reason: str) -> Result:
+    line = f"giving up with status {outcome}: {reason}" if outcome else reason
+    return _enter(state, Step.ENDED, now, outcome=outcome, reason=reason), [Say(line)]
+
+
+# Before a start
+
+
+def _look_when_due(policy: Policy, state: State, _: Tick, now: float) -> Result:
+    if state.due is None or now < state.due:
+        return state, []
+    return replace(state, due=None), [Look(next_launch(policy, state))]
+
+
+def _start_if_clear(policy: Policy, state: State, event: Looked, now: float) -> Result:
+    obstacle = event.obstacle
+    if obstacle is None:
+        return _start(policy, state, now, [])
+    if policy.observes:
+        return _start(policy, state, now, [Say(f"observe: would wait for {obstacle.text}")])
+    wait = state.wait if state.wait and state.wait.obstacle.cause == obstacle.cause else None
+    # Two obstacles that take turns must not wait for ever, so the time counts from the first.
+    since = state.wait.since if state.wait else now
+    if now - since >= obstacle.patience:
+        problem = f"waited {duration(now - since)} for" if state.wait else "vLLM needs"
+        problem = f"{problem} {obstacle.text} ({obstacle.cause}). {obstacle.advice}".strip()
+        if obstacle.certain:
+            return _end(state, now, exits.TRY_LATER, problem)
+        return _start(policy, state, now, [Say(f"starting all the same: {problem}")])
+    reason = f"waiting for {obstacle.text}"
+    quiet = wait is not None and now - wait.said < (5 if obstacle.text != wait.obstacle.text else WAIT_REMINDER)
+    state = replace(state, due=now + LOOK_INTERVAL, reason=reason, wait=wait if quiet else Wait(obstacle, since, now))
+    return state, [] if quiet else [Say(f"{reason}; up to {duration(since + obstacle.patience - now)} more")]
+
+
+def _start(policy: Policy, state: State, now: float, actions: list[Action]) -> Result:
+    state = _enter(state, Step.STARTING, now, starts=state.starts + 1, wait=None, reason="starting vLLM")
+    return state, [*actions, Spawn(next_launch(policy, state))]
+
+
+def _cannot_start(policy: Policy, state: State, event: SpawnFailed, now: float) -> Result:
+    return _end(state, now, event.status, event.reason)
+
+
+def _skip_pause(policy: Policy, state: State, _: RestartAsked, now: float) -> Result:
+    return replace(state, due=None if state.due is None else now), []
+
+
+# While vLLM lives
+
+
+def _serve(policy: Policy, state: State, event: Answered, now: float) -> Result:
+    if state.step is Step.SERVING:
+        return replace(state, down=False, reason="vLLM answers"), [Say("vLLM answers again")] if state.down else []
+    degraded = ", degraded" if state.history.degraded and not policy.observes else ""
+    where = f"at {event.address}" if event.address else "unprobed"
+    actions: list[Action] = [Say(f"serving {where} after {duration(now - state.since)}{degraded}")]
+    state = _enter(state, Step.SERVING, now, now + policy.settings.stable_after, reason="vLLM answers")
+    if policy.observes:
+        return state, actions
+    history = histories.served(state.history, policy.base, event.figures, event.epoch)
+    return replace(state, history=history), [*actions, Save(history)]
+
+
+def _refill_when_stable(policy: Policy, state: State, _: Event, now: float) -> Result:
+    if state.step is not Step.SERVING or state.due is None or now < state.due:
+        return state, []
+    return replace(state, due=None, spent=0, streak=0), []
+
+
+def _examine(policy: Policy, state: State, event: Died, now: float) -> Result:
+    state, _ = _refill_when_stable(policy, state, event, now)
+    exited = event.exit_status is not None
+    actions: list[Action] = [Say(event.reason), Examine(event, kill=not policy.observes)]
+    if policy.observes and not exited:
+        return replace(state, down=event.hang is None, reason=event.reason), actions
+    return _enter(state, Step.CLEARING, now, diagnosing=True, reason=event.reason), actions
+
+
+# After a failure
+
+
+def _plan(policy: Policy, state: State, event: Diagnosed) -> Plan:
+    try:
+        return plan(event.diagnosis, policy.base, state.history, event.context)
+    except Exception as error:  # a fault of ours must not keep vLLM down
+        reason = f"restarting unchanged, as no remedy could be worked out: {error!r}"
+        return Plan(action="restart", reason=reason, history=state.history, steps=(), exit_status=exits.TRY_LATER)
+
+
+def _tell_remedy(policy: Policy, state: State, event: Diagnosed, now: float) -> Result:
+    """Observe mode's answer to a failure."""
+    chosen = _plan(policy, state, event)
+    action = f"observe: would {'give up' if chosen.action == 'give_up' else 'restart'}: {chosen.reason}"
+    actions: list[Action] = [Record(event.incident_id, event.diagnosis, action, (), policy.base)]
+    actions += [Say(f"observe: would change {step}") for step in chosen.steps]
+    if state.step is not Step.CLEARING:
+        return state, actions
+    status = chosen.exit_status if chosen.action == "give_up" else exits.TRY_LATER
+    outcome = status if state.outcome is None else state.outcome
+    state, last = _end(state, now, outcome, f"vLLM ended ({event.diagnosis.cause}), and observe mode restarts nothing")
+    return state, actions + last
+
+
+def _choose_remedy(policy: Policy, state: State, event: Diagnosed, now: float) -> Result:
+    if policy.observes:
+        return _tell_remedy(policy, state, event, now)
+    if not state.diagnosing:
+        return state, []
+    chosen = _plan(policy, state, event)
+    budget = policy.settings.max_restarts
+    refund = Refund(event.incident_id, state.history, int(chosen.action == "restart"))
+    outcome, action = state.outcome, chosen.reason
+    if outcome is None and chosen.action == "give_up":
+        outcome = exits.TRY_LATER if state.history.has_served else chosen.exit_status
+    elif outcome is None and (budget == 0 or state.spent + refund.spent > budget):
+        outcome = exits.TRY_LATER
+        action = f"{state.spent} restarts did not bring a stable server" if budget else "restarts are off"
+        action += f" (--max-restarts {budget})" + ("; the remedy is saved for the next start" if chosen.steps else "")
+    state = replace(
+        state,
+        history=chosen.history,
+        diagnosing=False,
+        outcome=outcome,
+        reason=f"{event.diagnosis.cause}: {action}",
+        spent=state.spent + refund.spent,
+        refunds=(*state.refunds[-3:], refund),
+    )
+    record = Record(event.incident_id, event.diagnosis, action, chosen.steps, next_launch(policy, state))
+    return state, [record, Save(state.history)]
+
+
+def _after_clearing(policy: Policy, state: State, event: Cleared, now: float) -> Result:
+    if event.remains:
+        return _end(state, now, exits.TRY_LATER, f"the last start would not go away: {event.remains}")
+    if state.outcome is not None:
+        return _end(state, now, state.outcome, state.reason if state.outcome else "stopped on request")
+    if state.step is Step.STOPPING:
+        return _enter(state, Step.WAITING, now, now), []
+    pause = back_off(state.streak)
+    line = f"restart {state.starts}" + (f" in {duration(pause)}" if pause else "")
+    line += f" ({state.spent} of {policy.settings.max_restarts} spent)"
+    return _enter(state, Step.WAITING, now, now + pause, streak=state.streak + 1), [Say(line)]
+
+
+def _refund(policy: Policy, state: State, event: Pinned, now: float) -> Result:
+    ids = [refund.incident_id for refund in state.refunds]
+    if event.incident_id not in ids:
+        return state, []
+    # The crashes since then came from finding the request out, so they go too.
+    first = ids.index(event.incident_id)
+    undone = state.refunds[first:]
+    line = f"{event.detail}; that crash spends no restart"
+    if undone[0].history.degraded != state.history.degraded:
+        line += ", and its changes are undone from the next start"
+    state = replace(
+        state,
+        history=undone[0].history,
+        spent=max(0, state.spent - sum(refund.spent for refund in undone)),
+        streak=max(0, state.streak - len(undone)),
+        refunds=state.refunds[:first],
+    )
+    return state, [Say(line), Save(state.history)]
+
+
+# Requests from outside
+
+
+def _reset(policy: Policy, state: State, _: ResetAsked, now: float) -> Result:
+    if policy.observes:
+        return state, []
+    state = replace(state, history=histories.reset(state.history), refunds=())
+    return state, [Say("degraded settings are dropped on request, from the next start"), Save(state.history)]
+
+
+def _shut_down(policy: Policy, state: State, now: float, number: int, reason: str) -> Result:
+    state = _enter(state, Step.STOPPING, now, now + stop_schedule(policy)[0], escalation=0, reason=reason)
+    return state, [Say(reason), Signal(number, everyone=False), AwaitEnd()]
+
+
+def _restart(policy: Policy, state: State, _: RestartAsked, now: float) -> Result:
+    return (state, []) if policy.observes else _shut_down(policy, state, now, signal.SIGTERM, "restarting on request")
+
+
+def _stop(policy: Policy, state: State, event: StopAsked, now: float) -> Result:
+    saves: list[Action] = []
+    if state.step is Step.SERVING and not policy.observes:
+        state = replace(state, history=histories.stopped(state.history, now - state.since))
+        saves = [Save(state.history)]
+    # vLLM shuts down cleanly on these two alone.
+    number = signal.SIGINT if event.signal == signal.SIGINT else signal.SIGTERM
+    reason = f"stopping on {signal.Signals(event.signal).name}"
+    state, actions = _shut_down(policy, replace(state, outcome=exits.OK), now, number, reason)
+    return state, actions + saves
+
+
+def _stop_at_once(policy: Policy, state: State, _: StopAsked, now: float) -> Result:
+    return _end(state, now, exits.OK, "stopped on request")
+
+
+def _stop_when_clear(policy: Policy, state: State, _: StopAsked, now: float) -> Result:
+    if state.outcome is None:
+        return replace(state, outcome=exits.OK), []
+    if state.step is Step.STOPPING and state.escalation < 2:
+        return _kill(state, "a second stop signal")
+    return state, []
+
+
+def _escalate(policy: Policy, state: State, event: Tick | Died, now: float) -> Result:
+    top_is_gone = isinstance(event, Died) and event.exit_status is not None
+    overdue = state.due is not None and now >= state.due
+    limit = stop_schedule(policy)[1]
+    if state.escalation == 0 and (overdue or top_is_gone):
+        return replace(state, escalation=1, due=state.since + limit), [Signal(signal.SIGTERM, everyone=True)]
+    if state.escalation == 1 and overdue:
+        return _kill(state, f"vLLM did not stop within {duration(limit)}")
+    return state, []
+
+
+def _kill(state: State, why: str) -> Result:
+    return replace(state, escalation=2, due=None), [Say(f"{why}: killing it"), Signal(signal.SIGKILL, everyone=True)]
+
+
+Handler = Callable[[Policy, State, Any, float], Result]
+_ALWAYS: dict[type, Handler] = {ResetAsked: _reset, Pinned: _refund}
+_ALIVE: dict[type, Handler] = {
+    **_ALWAYS,
+    Answered: _serve,
+    Died: _examine,
+    Diagnosed: _choose_remedy,
+    StopAsked: _stop,
+    RestartAsked: _restart,
+}
+TRANSITIONS: dict[Step, dict[type, Handler]] = {
+    Step.WAITING: {
+        **_ALWAYS,
+        Tick: _look_when_due,
+        Looked: _start_if_clear,
+        StopAsked: _stop_at_once,
+        RestartAsked: _skip_pause,
+    },
+    Step.STARTING: {**_ALIVE, SpawnFailed: _cannot_start},
+    Step.SERVING: {**_ALIVE, Tick: _refill_when_stable},
+    Step.CLEARING: {**_ALWAYS, Diagnosed: _choose_remedy, Cleared: _after_clearing, StopAsked: _stop_when_clear},
+    Step.STOPPING: {**_ALWAYS, Tick: _escalate, Died: _escalate, Cleared: _after_clearing, StopAsked: _stop_when_clear},
+    Step.ENDED: {},
+}

@@ -1,0 +1,80 @@
+"""Where the supervisor stands, and the fixed facts that it decides by."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from vguard.model.failure import Obstacle
+from vguard.model.history import History
+from vguard.model.launch import Launch
+from vguard.model.status import State as PublicState
+from vguard.settings import Settings
+
+
+class Step(Enum):
+    WAITING = "waiting"  # for the back-off to pass, and then for obstacles to clear
+    STARTING = "starting"
+    SERVING = "serving"
+    CLEARING = "clearing"  # a dead or stuck start is examined and removed
+    STOPPING = "stopping"  # a start is shut down on request, for good or for a restart
+    ENDED = "ended"
+
+
+@dataclass(frozen=True)
+class Policy:
+    settings: Settings
+    base: Launch  # the user's launch, with preflight's fixes
+
+    @property
+    def observes(self) -> bool:
+        return self.settings.mode == "observe"
+
+
+@dataclass(frozen=True)
+class Wait:
+    obstacle: Obstacle
+    since: float
+    said: float
+
+
+@dataclass(frozen=True)
+class Refund:
+    """What to put back if an incident turns out to be the fault of one request."""
+
+    incident_id: str
+    history: History
+    spent: int
+
+
+@dataclass(frozen=True)
+class State:
+    """Times are monotonic seconds."""
+
+    history: History = field(default_factory=History)
+    step: Step = Step.WAITING
+    since: float = 0.0  # when this step began
+    due: float | None = 0.0  # when the step next acts by itself
+    reason: str = "starting vLLM"
+    starts: int = 0
+    spent: int = 0  # restarts that count against the budget
+    streak: int = 0  # failures since the last stable period, for the back-off
+    wait: Wait | None = None
+    refunds: tuple[Refund, ...] = ()
+    diagnosing: bool = False
+    down: bool = False  # observe mode: the engine is dead, and left alone
+    escalation: int = 0  # of a stop: 0 the top process was signalled, 1 all were, 2 all were killed
+    outcome: int | None = None  # the exit status, once the end is decided
+
+    @property
+    def restarts(self) -> int:
+        return max(0, self.starts - 1)
+
+    @property
+    def public(self) -> PublicState:
+        if self.step is Step.ENDED:
+            return "failed" if self.outcome else "stopped"
+        if self.outcome is not None:
+            return "stopping"
+        if self.step is Step.SERVING:
+            return "failed" if self.down else "serving"
+        first = self.starts == (self.step is Step.STARTING) and self.step in (Step.WAITING, Step.STARTING)
+        return "starting" if first else "restarting"
