@@ -1,0 +1,251 @@
+"""Reads vLLM's output in one pass and bounded memory, live or from a file.
+
+Nearly all of a log is traffic: the access log, throughput lines and logged requests. Those lines are told by a
+substring and counted in bulk. Only the rest is parsed.
+"""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from vguard.diagnosis import markers
+from vguard.diagnosis.lines import Line, read_line
+from vguard.diagnosis.scene import with_scene
+from vguard.diagnosis.start import Start
+from vguard.diagnosis.verdict import judge
+from vguard.model.failure import Cause, Diagnosis, Evidence, Figures, Scene
+
+_BLOCK = 2**18
+_KEPT = 2**16  # of each end of an overlong line. The figures of a scheduler dump stand at its end
+_MAX_SHAPES = 2048
+_VARYING = b"0123456789abcdef"
+
+_ACCESS, _STATS, _REQUEST, _ADDED = " HTTP/1.", "Avg prompt throughput", "Received request ", "Added request "
+_COMPLETED = re.compile(
+    r"POST /(?:[\w./-]*/)?(?:completions|embeddings|responses|messages|transcriptions|translations|generate|score"
+    r'|rerank|pooling|classify|embed|invocations)(?:\?\S*)? HTTP/1\.\d(?:\S{0,12}")? \S{0,12}?2\d\d\b'
+)
+_COMMONEST = ('POST /v1/chat/completions HTTP/1.1" 200', 'POST /v1/completions HTTP/1.1" 200')
+_THROUGHPUT = re.compile(
+    r"Avg prompt throughput: ([\d.]+) tokens/s, Avg generation throughput: ([\d.]+) tokens/s, Running: (\d{1,9}) reqs"
+)
+_QUEUE = re.compile(r"(?:Waiting|Pending): (\d+) reqs.*?KV cache usage: ([\d.]+)")
+_STATS_INTERVAL = 10
+
+
+class LogScanner:
+    """Not thread-safe."""
+
+    def __init__(self) -> None:
+        self.completed_requests = 0
+        self._start = Start()
+        self._live = False  # the supervisor has seen this start serve, so no line can begin another
+        self._partial: dict[int, bytes] = {}
+        self._number = 1  # of the next line
+        self._idle_shapes: set[bytes] = set()  # lines that meant nothing, without their numbers and ids
+        self._standstill: dict[str, tuple[tuple[str, ...], int]] = {}
+        self._last_failure: Diagnosis | None = None
+        self._failures: Counter[Cause] = Counter()
+        self._earlier_milestones = 0
+        self._earlier_alarms = 0
+
+    @property
+    def figures(self) -> Figures:
+        return self._start.figures
+
+    @property
+    def stage(self) -> str | None:
+        return None if self._live else self._start.stage
+
+    @property
+    def milestones(self) -> int:
+        return self._earlier_milestones + self._start.milestones
+
+    @property
+    def alarms(self) -> int:
+        return self._earlier_alarms + self._start.alarms
+
+    @property
+    def is_up(self) -> bool:
+        """The log itself says that the start is complete. For launches that cannot be asked."""
+        return self._start.is_up
+
+    @property
+    def recovered(self) -> bool:
+        """Whether a later start served after the last failure."""
+        return self._last_failure is not None and self._start.has_served and not self._has_failed()
+
+    def feed(self, chunk: bytes, stream: int = 0) -> None:
+        for offset in range(0, len(chunk), _BLOCK):
+            block = chunk[offset : offset + _BLOCK]
+            partial = self._partial.get(stream, b"")
+            end = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1  # a progress bar ends its lines with \r alone
+            if end:
+                self._scan((partial + block[:end]).decode("latin-1"), stream)
+                partial = b""
+            partial += block[end:]
+            self._partial[stream] = partial if len(partial) <= 2 * _KEPT else partial[:_KEPT] + partial[-_KEPT:]
+
+    def finish(self) -> None:
+        """Reads the last lines, which had no newline."""
+        for stream, partial in list(self._partial.items()):
+            if partial:
+                self.feed(b"\n", stream)
+
+    def mark_serving(self) -> None:
+        """vLLM answered /health for the first time."""
+        self._live = True
+        if self._start.death is None or not self._start.has_served:
+            self._start.ready()
+
+    def mark_alive(self) -> None:
+        """The engine was just seen to work. A reported death takes two calls: one may rest on older progress."""
+        if self._start.worked("supervisor"):
+            self._start.ready()
+
+    def diagnose(self, scene: Scene | None = None) -> Diagnosis:
+        """The last failure. With a scene, that the latest start failed is a fact."""
+        if scene is not None:
+            verdict = judge(self._start, died=True, stuck=scene.hang is not None, phase=scene.phase)
+            return with_scene(verdict, scene)
+        latest = judge(self._start).diagnosis
+        if latest.cause is not Cause.NONE:
+            return latest
+        return self._last_failure or replace(latest, phase=None)
+
+    def earlier_failures(self) -> dict[Cause, int]:
+        """How often each cause struck before the failure that `diagnose` reports."""
+        reported = [self._last_failure.cause] if self._last_failure and not self._has_failed() else []
+        return dict(self._failures - Counter(reported))
+
+    def _has_failed(self) -> bool:
+        return judge(self._start).diagnosis.cause is not Cause.NONE
+
+    def _scan(self, text: str, stream: int) -> None:
+        """`text` is whole lines, one character for each byte."""
+        if "\r" in text:
+            text = text.replace("\r\n", "\n")
+        lines = text.split("\n")
+        if "\r" in text:
+            for offset, line in enumerate(lines):
+                self._sift([part for part in line.split("\r") if part], self._number + offset, 0, stream)
+        else:
+            self._sift(lines[:-1], self._number, 1, stream)
+        self._number += len(lines) - 1
+
+    def _sift(self, lines: list[str], first: int, step: int, stream: int) -> None:
+        others = [
+            index
+            for index, line in enumerate(lines)
+            if (_ACCESS not in line and _STATS not in line and _ADDED not in line and _REQUEST not in line)
+            or "Error:" in line
+        ]
+        done = 0
+        for index in others:
+            line, number = lines[index], first + index * step
+            if len(line) > 2 * _KEPT:
+                line = line[:_KEPT] + line[-_KEPT:]
+            data = line.encode("latin-1")
+            shape = data.translate(None, _VARYING)
+            idle = self._start.reader.is_idle(number)
+            if idle and shape in self._idle_shapes:
+                continue
+            if done < index:
+                self._read_traffic(lines[done:index], first + done * step, step)
+            done = index + 1
+            meant = [self._read(part, stream) for part in read_line(number, data.decode(errors="replace"))]
+            if idle and not any(meant) and len(shape) < 500:
+                if len(self._idle_shapes) >= _MAX_SHAPES:
+                    self._idle_shapes.clear()
+                self._idle_shapes.add(shape)
+        if done < len(lines):
+            self._read_traffic(lines[done:], first + done * step, step)
+
+    def _read_traffic(self, lines: list[str], first: int, step: int) -> None:
+        text = "\n".join(lines)
+        if _REQUEST in text:  # prompts can quote anything
+            lines = [_ADDED if _REQUEST in line else line for line in lines]
+            text = "\n".join(lines)
+        if _STATS in text:
+            self._start.saw_traffic()
+            self._read_stats(lines, first, step)
+        elif _ACCESS in text or _ADDED in text:
+            self._start.saw_traffic()
+        completed = sum(map(text.count, _COMMONEST))
+        if completed != text.count("POST /"):
+            completed = len(_COMPLETED.findall(text))
+        if completed:
+            self.completed_requests += completed
+            self._start.answered(completed)
+
+    def _read_stats(self, lines: list[str], first: int, step: int) -> None:
+        peak = 0
+        for index, line in enumerate(lines):
+            if _STATS not in line or not (stats := _THROUGHPUT.search(line)):
+                continue
+            prompt, generation, running = stats.groups()
+            engine = line[max(stats.start() - 5, 0) : stats.start()]  # the end of `Engine 000: `
+            peak = max(peak, int(running))
+            if generation == prompt == "0.0":
+                self._read_standstill(line, first + index * step, engine, stats)
+                continue
+            self._standstill.clear()
+            if self._start.worked(engine) and not self._live:
+                self._next_start()
+                self._start.saw_traffic()
+        self._start.saw_running(peak)
+
+    def _read_standstill(self, line: str, number: int, engine: str, stats: re.Match[str]) -> None:
+        queue = _QUEUE.search(line, stats.end(), stats.end() + 300)
+        if queue is None or stats[3] == queue[1] == "0" or len(self._standstill) > 1024:
+            self._standstill.pop(engine, None)
+            self._start.went_idle()
+            return
+        state = (stats[3], queue[2])  # a long prefill makes no tokens either, but it fills the cache
+        before, count = self._standstill.get(engine, (state, 0))
+        if before != state:
+            self._start.went_idle()
+        count = count + 1 if before == state else 1
+        self._standstill[engine] = (state, count)
+        self._start.stood_still(Evidence(number, line[stats.start() : queue.end()]), count * _STATS_INTERVAL)
+
+    def _read(self, line: Line, stream: int) -> bool:
+        if line.level == "info" and line.text.startswith(("Received request", "Request ", "Generated response")):
+            return False
+        opening = self._opening(line) if line.level == "info" else None
+        if opening is not None:
+            start = self._start
+            over = start.stop is not None or start.death is not None
+            if opening.startswith("engine"):  # the engines of one server start at their own pace
+                again = start.has_served or (over and opening in start.opening_lines)
+            elif opening == "early":
+                again = start.stop is not None or (over and start.has_served)
+            else:
+                again = over or start.has_served or opening in start.opening_lines
+            if again and not self._live:
+                self._next_start()
+            if len(self._start.opening_lines) < 1024:
+                self._start.opening_lines.add(opening)
+        return self._start.read(line, stream)
+
+    @staticmethod
+    def _opening(line: Line) -> str | None:
+        """Which of a start's first lines this is."""
+        if markers.ENGINE_INIT.match(line.text):
+            return f"engine {line.process.partition(' pid=')[0]}"
+        if markers.EARLY.match(line.text):
+            return "early"
+        banner = markers.BANNER.match(line.text)
+        if banner is None or re.match(r"A(?:pi|PI)Server_\d", line.process):
+            return None
+        return banner[1][:12]
+
+    def _next_start(self) -> None:
+        diagnosis = judge(self._start).diagnosis
+        if diagnosis.cause is not Cause.NONE:
+            self._last_failure = diagnosis
+            self._failures[diagnosis.cause] += 1
+        self._earlier_milestones += self._start.milestones
+        self._earlier_alarms += self._start.alarms
+        self._standstill.clear()
+        self._start = Start()

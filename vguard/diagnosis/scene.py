@@ -1,0 +1,111 @@
+"""Adds what the supervisor saw of the host to what the log says."""
+
+import signal
+from dataclasses import replace
+
+from vguard.diagnosis.advice import advice_for
+from vguard.diagnosis.verdict import Verdict
+from vguard.model.failure import Cause, Diagnosis, Evidence, Scene
+from vguard.model.text import size
+
+_SHM_FULL = 2**20
+_SHM_ROOMY = 2**30  # the dying processes free their queues, so less than this may have been nothing a moment before
+_KERNEL_FAULTS = (13, 31, 43)
+_CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
+# A broken GPU explains most errors, but not these.
+_NOT_THE_GPU = (
+    Cause.INVALID_ARGS,
+    Cause.MODEL_UNAVAILABLE,
+    Cause.MODEL_UNSUPPORTED,
+    Cause.PORT_IN_USE,
+    Cause.DISK_FULL,
+)
+
+
+def with_scene(verdict: Verdict, scene: Scene) -> Diagnosis:
+    diagnosis = verdict.diagnosis
+    seen = [Evidence(None, text) for text in _observations(scene, diagnosis.cause)]
+    better = _hardware(scene) if diagnosis.cause not in _NOT_THE_GPU else None
+    if better is None and not verdict.is_root:
+        better = _host_cause(scene, diagnosis.cause)
+    if better is None:
+        return replace(diagnosis, evidence=(*diagnosis.evidence, *seen))
+    cause, summary = better
+    return Diagnosis(
+        cause, scene.phase, summary, advice_for(cause), (*seen, *diagnosis.evidence), figures=diagnosis.figures
+    )
+
+
+def _hardware(scene: Scene) -> tuple[Cause, str] | None:
+    for xid in scene.xids:
+        if xid.is_hardware:
+            return Cause.GPU_HARDWARE, f"GPU {xid.gpu} reported a hardware fault (Xid {xid.code})"
+    for gpu in scene.gpus:
+        if gpu.fault:
+            return Cause.GPU_HARDWARE, f"GPU {gpu.index} cannot be used: {gpu.fault}"
+    return None
+
+
+def _host_cause(scene: Scene, logged: Cause) -> tuple[Cause, str] | None:
+    signals = _signals(scene)
+    if scene.oom_kills > 0:
+        return Cause.HOST_OOM, "The kernel killed a process for lack of host memory"
+    if logged is Cause.NONE and scene.hang is None:
+        return None
+    if _shm_is_full(scene):
+        return Cause.SHM_EXHAUSTED, "/dev/shm is full"
+    if signal.SIGBUS in signals and (scene.shm_free or 0) < _SHM_ROOMY:
+        return Cause.SHM_EXHAUSTED, "A process got SIGBUS, which is what a write to a full /dev/shm gives"
+    for xid in scene.xids:
+        if xid.code in _KERNEL_FAULTS:
+            return Cause.CUDA_FAULT, f"A kernel faulted on GPU {xid.gpu} (Xid {xid.code})"
+    if scene.hang and logged in (Cause.NONE, Cause.SILENT_DEATH, Cause.HANG, Cause.ENGINE_BUG):
+        return Cause.HANG, scene.hang.reason
+    if logged is Cause.SILENT_DEATH and signals:
+        number = next((number for number in signals if number in _CRASHES), signals[0])
+        return Cause.SILENT_DEATH, f"A process was ended by {_name(number)} and left no cause"
+    return None
+
+
+def _signals(scene: Scene) -> list[int]:
+    top = [-scene.exit_status] if scene.exit_status and scene.exit_status < 0 else []
+    return [*map(abs, scene.child_signals), *top]
+
+
+def _shm_is_full(scene: Scene) -> bool:
+    return bool(scene.shm_total) and scene.shm_free is not None and scene.shm_free < _SHM_FULL
+
+
+def _observations(scene: Scene, logged: Cause) -> list[str]:
+    seen = []
+    if scene.hang:
+        seen += [scene.hang.reason, *scene.hang.details]
+    if scene.oom_kills > 0:
+        seen.append(f"the cgroup's oom_kill count rose by {scene.oom_kills}")
+    seen += [f"GPU {xid.gpu} reported Xid {xid.code}" for xid in dict.fromkeys(scene.xids)]
+    seen += [f"GPU {gpu.index}: {gpu.fault}" for gpu in scene.gpus if gpu.fault]
+    seen += [f"a process of vLLM was ended by {_name(abs(number))}" for number in dict.fromkeys(scene.child_signals)]
+    if scene.exit_status is not None:
+        status = scene.exit_status
+        seen.append(f"vLLM was ended by {_name(-status)}" if status < 0 else f"vLLM exited with status {status}")
+    unexplained = logged is Cause.SILENT_DEATH
+    if (
+        scene.shm_total
+        and scene.shm_free is not None
+        and (unexplained or _shm_is_full(scene) or logged is Cause.SHM_EXHAUSTED)
+    ):
+        seen.append(f"/dev/shm had {size(scene.shm_free)} free of {size(scene.shm_total)}")
+    if unexplained or logged in (Cause.GPU_OOM, Cause.GPU_BUSY):
+        seen += [
+            f"GPU {gpu.index} had {size(gpu.used)} in use of {size(gpu.total)}"
+            for gpu in scene.gpus
+            if gpu.used is not None and gpu.total
+        ]
+    return seen
+
+
+def _name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

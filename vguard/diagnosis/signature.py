@@ -1,0 +1,54 @@
+"""What a signature is, and how one is matched."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+from vguard.model.failure import Cause, Hint
+
+
+class Rank(IntEnum):
+    """Among the errors of one failure the lowest rank wins, and then the earliest."""
+
+    DECISIVE = 0  # explains even the errors before it
+    PRIMARY = 1
+    VAGUE = 2  # a library failed, and another line may say why
+    SYMPTOM = 3  # a wait ran out or a process is missing
+    AFTERMATH = 4  # seen by those who outlived the failure
+
+
+@dataclass(frozen=True)
+class Signature:
+    cause: Cause
+    meaning: str
+    # Alternatives. Each is plain text, in which `...` stands for anything, `#` for a number, `^` for the line's start
+    # and `$` for its end.
+    messages: tuple[str, ...]
+    rank: Rank = Rank.PRIMARY
+    advice: str = ""  # replaces the cause's own
+    hint: Hint | None = None
+    within: str = ""  # a pattern that one of the traceback's frames (`path:function`) must match
+    wraps: bool = False  # yields to anything else that the same traceback names
+    bare: bool = False  # printed by native code, a shell or Ray: it need not be an exception or be logged as an error
+    fatal: bool = False  # no process survives it
+    at_start: bool = False  # can only happen during a start
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(_as_pattern, self.messages)))
+
+
+def _as_pattern(message: str) -> str:
+    special = {"...": ".{0,300}?", "#": r" *\d+\b", "^": "^", "$": "$"}
+    return "".join(special.get(part) or re.escape(part) for part in re.split(r"(\.\.\.|[#^$])", message))
+
+
+def first_match(signatures: Iterable[Signature], text: str, frames: Iterable[str]) -> Signature | None:
+    for signature in signatures:
+        if signature.pattern.search(text) and (
+            not signature.within or any(re.search(signature.within, frame) for frame in frames)
+        ):
+            return signature
+    return None

@@ -1,0 +1,216 @@
+"""What the log says about one start of vLLM and the serving that followed.
+
+An error is kept until the server is seen to outlive it. That takes care, because a dying server still looks alive for
+a while: a stream's `200 OK` is logged before the engine sees the request, and a throughput line averages the last ten
+seconds. So one such sign only puts an error in doubt, and the second from the same witness drops it.
+"""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from vguard.diagnosis import markers
+from vguard.diagnosis.errors import Error, ErrorReader
+from vguard.diagnosis.lines import Line
+from vguard.model.failure import Evidence, Figures, Phase
+
+_MAX_ERRORS = 48
+_REQUESTS_THAT_PROVE_LIFE = 1000  # more streams than clients open towards a stuck engine before it times out
+_FIGURE_WORD = re.compile("|".join(re.escape(word) for word, _ in markers.FIGURES))
+
+
+class Start:
+    def __init__(self) -> None:
+        self.reader = ErrorReader()
+        self.errors: list[Error] = []
+        self.figures = Figures()
+        self.phase: Phase | None = None
+        self.stage: str | None = None
+        self.has_served = False
+        self.is_up = False
+        self._headless = False
+        self.death: Evidence | None = None  # the first line that says that something died
+        self.stop: Evidence | None = None  # somebody asked for a shutdown, before any death
+        self.stall: list[Evidence] = []  # the first and the latest line of an unbroken standstill
+        self.stall_seconds = 0
+        self.milestones = 0
+        self.alarms = 0
+        self.opening_lines: set[str] = set()
+        self._proofs_since_death: dict[str, int] = {}
+        self._bars: dict[tuple[str, str], str] = {}
+        self._waits: dict[str, int] = {}
+
+    def read(self, line: Line, stream: int) -> bool:
+        """False if the line meant nothing."""
+        if line.level in ("error", "raw") and self._read_error(line, stream):
+            return True
+        if line.level == "warning":
+            self._keep(self.reader.read_warning(line, stream, self.phase == "serving", self.stage))
+        text = line.text
+        if markers.DEATH.match(text) and (line.level != "warning" or text.startswith("[shutdown]")):
+            self._died(line)
+        elif markers.STOP_ASKED.match(text):
+            self._stop_asked(line)
+        elif markers.HEADLESS.match(text):
+            self._headless = True
+        elif markers.READY.match(text) or (self._headless and markers.HEADLESS_READY.match(text)):
+            if self.death is None:
+                self.ready()
+        elif markers.SLOW_PEER.match(text):
+            self._waited(line)
+        else:
+            return self._read_progress(line) | self._read_figures(text) or self.reader.last_line == line.number
+        return True
+
+    def ready(self) -> None:
+        """The start succeeded, whatever it printed on the way."""
+        self.errors.clear()
+        self.death = None
+        self._moved()
+        self.saw_traffic()
+
+    def saw_traffic(self) -> None:
+        if self.death is None:
+            self.phase, self.stage, self.has_served, self.is_up = "serving", None, True, True
+
+    def answered(self, requests: int) -> None:
+        """The access log shows successful inference requests."""
+        if self.death is not None:
+            return
+        self._waits.clear()
+        for error in self.errors:
+            error.doubted = True
+            error.requests_since += requests
+        self.errors = [error for error in self.errors if error.requests_since < _REQUESTS_THAT_PROVE_LIFE]
+
+    def worked(self, witness: str) -> bool:
+        """The engine made tokens. True if that cannot be the engine whose death the log reported."""
+        if self.death is not None:
+            if len(self._proofs_since_death) < 1024:
+                self._proofs_since_death[witness] = self._proofs_since_death.get(witness, 0) + 1
+            return self._proofs_since_death.get(witness, 2) >= 2
+        if self.stall or self._waits:
+            self._moved()
+        if self.errors:
+            for error in self.errors:
+                error.doubted = True
+                error.proofs[witness] = error.proofs.get(witness, 0) + 1
+            self.errors = [error for error in self.errors if error.proofs[witness] < 2 and len(error.proofs) < 1024]
+        return False
+
+    def stood_still(self, evidence: Evidence, seconds: int) -> None:
+        if self.death is None and self.stop is None:
+            self.stall = [*self.stall[:1], evidence]
+            self.stall_seconds = max(self.stall_seconds, seconds)
+
+    def went_idle(self) -> None:
+        """The engine has no work, or its work changed."""
+        if self.stall and not self._waits and self.death is None and self.stop is None:
+            self._moved()
+
+    def saw_running(self, requests: int) -> None:
+        if requests > (self.figures.peak_seqs or 0):
+            self.figures = replace(self.figures, peak_seqs=requests)
+
+    def _read_error(self, line: Line, stream: int) -> bool:
+        if self.reader.is_quoting(line, stream):
+            self.reader.read(line, stream, self.phase == "serving", self.stage)
+            return True
+        if line.level == "raw" and markers.PROGRESS_BAR.search(line.text) and "Traceback" not in line.text:
+            return False
+        error = self.reader.read(line, stream, self.phase == "serving", self.stage)
+        if error is None:
+            return False
+        text = line.text.lstrip(" |")
+        if markers.STOP_ASKED.match(text):
+            # Ctrl-C unwinds through the same frames as a crash does.
+            if self.death is None or not any(other.clues for other in self.errors if other is not error):
+                self.death = None
+                self._stop_asked(line)
+            return True
+        self._keep(error)
+        if markers.DEATH.match(text) or (error.scope == "fatal" and (error.clues or not error.frames)):
+            self._died(line)
+        if error.scope not in ("request", "harmless") and not line.text.startswith("    "):
+            self._read_figures(text)
+        return True
+
+    def _keep(self, error: Error | None) -> None:
+        if error is None or not error.clues or error.scope in ("request", "harmless") or error in self.errors:
+            return
+        self.alarms += 1
+        if len(self.errors) >= _MAX_ERRORS:
+            # The first errors of a failure matter most. Make room among the survived, or else among the latest.
+            spare = [other for other in self.errors if other.doubted or not other.in_engine]
+            self.errors.remove(spare[0] if spare else self.errors[-1])
+        self.errors.append(error)
+
+    def _died(self, line: Line) -> None:
+        self.alarms += 1
+        if self.stop is not None:
+            return
+        if self.death is None:
+            self.death = Evidence(line.number, line.text.strip())
+            self._proofs_since_death.clear()
+        if markers.STARTUP_WORDS.search(line.text):
+            self.phase = "startup"
+
+    def _stop_asked(self, line: Line) -> None:
+        if self.death is None and self.stop is None:
+            self.stop = Evidence(line.number, line.text.strip())
+
+    def _waited(self, line: Line) -> None:
+        if len(self._waits) < 1024:
+            self._waits[line.process] = self._waits.get(line.process, 0) + 1
+            self.stood_still(Evidence(line.number, line.text), 60 * self._waits[line.process])
+
+    def _moved(self) -> None:
+        self.stall, self.stall_seconds = [], 0
+        self._waits.clear()
+
+    def _read_progress(self, line: Line) -> bool:
+        text = line.text.lstrip()
+        marker = markers.STAGE.match(text)
+        bar = markers.PROGRESS_BAR.search(text, 0, 400)
+        opening = markers.BANNER.match(text) or markers.EARLY.match(text)
+        if not (marker or bar or opening):
+            return False
+        if bar:  # a bar that is only redrawn has not moved
+            key = (line.process, text[: bar.start()].strip())
+            if self._bars.get(key) == bar[1]:
+                return True
+            if len(self._bars) > 256:
+                self._bars.clear()
+            self._bars[key] = bar[1]
+        self.milestones += 1
+        if self.death is not None:
+            return True
+        stage = markers.STAGES[(marker.lastindex or 1) - 1][0] if marker else None
+        self.stage = stage or self.stage
+        if marker or opening:
+            self.phase = "startup"
+            self._moved()
+            for error in self.errors:
+                # One rank goes on loading for a while after another has failed.
+                error.doubted |= not error.in_engine or error.process == line.process
+        return True
+
+    def _read_figures(self, text: str) -> bool:
+        if not _FIGURE_WORD.search(text):
+            return False
+        found: dict[str, Any] = {}
+        for word, pattern in markers.FIGURES:
+            if word in text and (match := re.search(pattern, text)):
+                found.update({name: _figure(name, value) for name, value in match.groupdict().items()})
+        # Of the ranks, the fullest one sets the limit.
+        if "weights_gib" in found:
+            found["weights_gib"] = max(found["weights_gib"], self.figures.weights_gib or 0)
+        self.saw_running(found.pop("peak_seqs", 0))
+        self.figures = replace(self.figures, **found)
+        return True
+
+
+def _figure(name: str, text: str) -> str | float | int:
+    if name == "item_modality":
+        return text
+    return float(text) if name.endswith("_gib") else int(text.replace(",", ""))

@@ -1,0 +1,188 @@
+"""Chooses the root cause among the errors of one start."""
+
+import hashlib
+import re
+from typing import NamedTuple
+
+from vguard.diagnosis import markers
+from vguard.diagnosis.advice import advice_from
+from vguard.diagnosis.errors import Clue, Error
+from vguard.diagnosis.signature import Rank
+from vguard.diagnosis.start import Start
+from vguard.model.failure import Cause, Diagnosis, Evidence, Hint, Phase
+
+_MAX_QUOTE = 700
+# Standstills shorter than this are a long prefill or a compile.
+_HANG_SECONDS = {"serving": 60, "startup": 900}
+_WAITS = (Cause.NCCL_ERROR, Cause.RAY_TIMEOUT, Cause.WORKER_TIMEOUT)
+_RELAYED = re.compile(r"Worker failed with error|RayTaskError|original error: \w|Call to \w+ method failed")
+
+_OOM_PLACES = (
+    (Hint.GRAPH_CAPTURE, re.compile(r":(?:capture_model|_capture_cudagraphs|capture)$|cuda/graphs\.py")),
+    (Hint.WARM_UP, re.compile(r":(?:profile_run|_dummy_\w+|determine_\w*available_\w+|\w*warm_?up\w*)$")),
+    (Hint.WEIGHTS, re.compile(r":(?:load_model|load_weights|create_weights|process_weights_after_loading)$")),
+)
+_OOM_STAGES = {
+    "loading weights": Hint.WEIGHTS,
+    "profiling memory": Hint.WARM_UP,
+    "compiling": Hint.WARM_UP,
+    "capturing graphs": Hint.GRAPH_CAPTURE,
+}
+_FEATURES = (
+    (Hint.SPECULATION, re.compile(r"spec_decode|rejection_sampler|eagle|_mtp\.py|:propose\w*$|draft")),
+    (Hint.ASYNC_SCHEDULING, re.compile(r"async_scheduler\.py|:(?:async_output_busy_loop|get_output)$")),
+    (Hint.CUDA_GRAPH, re.compile(r"cuda_graph\.py|cudagraph|cuda/graphs\.py|:replay$")),
+    (Hint.MULTIMODAL_CACHE, re.compile(r"multimodal/cache|mm_input_cache")),
+)
+
+
+class Verdict(NamedTuple):
+    diagnosis: Diagnosis
+    is_root: bool  # False: what was seen on the host may explain it better
+
+
+class _Suspect(NamedTuple):
+    rank: Rank
+    clue: Clue
+    error: Error
+
+    @property
+    def cause(self) -> Cause:
+        return self.clue.signature.cause if self.clue.signature else Cause.ENGINE_BUG
+
+
+def judge(start: Start, *, died: bool = False, stuck: bool = False, phase: Phase | None = None) -> Verdict:
+    """What the log alone says. `died` and `stuck` are facts that the caller knows from elsewhere."""
+    over = start.death is not None or (died and start.stop is None)
+    suspects = [suspect for error in start.errors if (suspect := _suspect(error)) and _counts(suspect, start, over)]
+    best = _best([suspect for suspect in suspects if not suspect.error.doubted])
+    hung = start.stall_seconds >= _HANG_SECONDS[start.phase or "serving"]
+    if (best.cause in _WAITS and best.rank >= Rank.VAGUE) if best else (stuck or hung):
+        # The others waited for a rank that had failed, so the server did not outlive that error after all.
+        best = _best([one for one in suspects if one.error.in_engine and one.rank <= Rank.PRIMARY]) or best
+    if best:
+        return Verdict(_from_error(best, suspects, start, phase), best.rank <= Rank.PRIMARY)
+
+    phase = phase or start.phase
+    evidence: tuple[Evidence, ...] = ()
+    hints: frozenset[Hint] = frozenset()
+    if over:
+        cause, summary = Cause.SILENT_DEATH, "A process vanished and left no cause"
+        evidence = (start.death,) if start.death else ()
+    elif hung and not died:
+        cause, summary, evidence = Cause.HANG, "The engine has work and makes no progress", tuple(start.stall)
+    elif start.stop:
+        cause, summary, evidence = Cause.NONE, "vLLM was asked to stop", (start.stop,)
+        hints = frozenset({Hint.CLEAN_SHUTDOWN})
+    else:
+        cause, summary = Cause.NONE, "The log shows no failure"
+    evidence = tuple(Evidence(item.line, _quote(item.text)) for item in evidence)
+    advice = advice_from(cause, hints, start.figures)
+    return Verdict(Diagnosis(cause, phase, summary, advice, evidence, hints, start.figures), is_root=False)
+
+
+def _best(suspects: list[_Suspect]) -> _Suspect | None:
+    return min(suspects, key=lambda suspect: (suspect.rank, suspect.clue.line), default=None)
+
+
+def _suspect(error: Error) -> _Suspect | None:
+    if error.scope in ("request", "harmless"):
+        return None
+    named = [(clue.signature, clue) for clue in error.clues if clue.signature and not markers.ECHO.match(clue.text)]
+    unknown = [clue for clue in error.clues if not clue.signature and _is_own_exception(clue.text)]
+    if named:
+        signature, clue = min(
+            named, key=lambda pair: (pair[0].wraps and pair[0].rank > Rank.PRIMARY, pair[0].rank, pair[0].wraps)
+        )
+        # A Ray actor that died of an exception, or a timeout raised in handling one, only carries that exception.
+        carried = signature.wraps and signature.cause is Cause.RAY_CLUSTER and unknown
+        if not carried:
+            return _Suspect(signature.rank if error.in_engine else max(signature.rank, Rank.VAGUE), clue, error)
+    if not unknown:
+        return None
+    clue = next((clue for clue in reversed(unknown) if not _RELAYED.search(clue.text)), unknown[-1])
+    if not error.in_engine:
+        return _Suspect(Rank.AFTERMATH, clue, error)
+    return _Suspect(Rank.VAGUE if _RELAYED.search(clue.text) else Rank.PRIMARY, clue, error)
+
+
+def _is_own_exception(text: str) -> bool:
+    return bool(_RELAYED.search(text)) or not (markers.DEATH.match(text) or markers.ECHO.match(text))
+
+
+def _counts(suspect: _Suspect, start: Start, over: bool) -> bool:
+    error, signature = suspect.error, suspect.clue.signature
+    if start.stop and suspect.clue.line > (start.stop.line or 0):
+        return False  # a shutdown is noisy
+    if over or error.in_engine:
+        return True
+    # Nothing says that the server died, so the error has to speak for itself.
+    if start.stop:
+        return False
+    if start.phase == "serving":
+        return signature is not None
+    return bool(error.frames) or signature is not None
+
+
+def _from_error(best: _Suspect, suspects: list[_Suspect], start: Start, phase: Phase | None) -> Diagnosis:
+    clue, signature = best.clue, best.clue.signature
+    alike = [best, *(one for one in suspects if one.cause is best.cause and not one.error.doubted)]
+    phase = phase or _phase(alike, start)
+    hints = _hints(alike, phase)
+    detail = next((other for other in best.error.clues if other.text.startswith("Value error, ")), None)
+    if detail and "validation error" in clue.text:
+        clue = detail
+    evidence = [Evidence(clue.line, _quote(clue.text))]
+    if clue.frame:
+        evidence.append(Evidence(clue.frame[0], _quote(clue.frame[1])))
+    if start.death and all(start.death.text[:200] != item.text[:200] for item in evidence):
+        evidence.append(Evidence(start.death.line, _quote(start.death.text)))
+    return Diagnosis(
+        best.cause,
+        phase,
+        signature.meaning if signature else _quote(clue.text, 300),
+        (signature and signature.advice) or advice_from(best.cause, hints, start.figures),
+        tuple(evidence),
+        hints,
+        start.figures,
+        _traceback_id(alike),
+    )
+
+
+def _phase(alike: list[_Suspect], start: Start) -> Phase | None:
+    for suspect in alike:
+        signature = suspect.clue.signature
+        if suspect.error.runs_through(markers.SERVING_FRAME) and start.phase != "startup":
+            return "serving"
+        if suspect.error.runs_through(markers.STARTUP_FRAME) or (signature and signature.at_start):
+            return "startup"
+    return start.phase
+
+
+def _hints(alike: list[_Suspect], phase: Phase | None) -> frozenset[Hint]:
+    best = alike[0]
+    own = best.clue.signature.hint if best.clue.signature else None
+    hints = {own} if own else set()
+    if best.cause is Cause.GPU_OOM and phase == "startup" and not own:
+        said = (clue.signature.hint for clue in best.error.clues if clue.signature)
+        places = (hint for one in alike for hint, pattern in _OOM_PLACES if one.error.runs_through(pattern))
+        hint = next(filter(None, said), None) or next(places, None) or _OOM_STAGES.get(best.error.stage or "")
+        return frozenset({hint} if hint else ())
+    if best.cause in (Cause.CUDA_FAULT, Cause.ENGINE_BUG, Cause.MULTIMODAL_MISMATCH):
+        hints |= {hint for hint, pattern in _FEATURES if any(one.error.runs_through(pattern) for one in alike)}
+    return frozenset(hints)
+
+
+def _traceback_id(alike: list[_Suspect]) -> str | None:
+    """From the exception's type and its place: the message holds sizes and request ids, which differ each time."""
+    for suspect in alike:
+        if suspect.clue.frame:
+            kind = re.split(r"[:(]", suspect.clue.text, maxsplit=1)[0]
+            place = suspect.clue.frame[1].rpartition("/")[2]
+            return hashlib.sha256(f"{suspect.cause} {kind} {place}".encode(errors="replace")).hexdigest()[:12]
+    return None
+
+
+def _quote(text: str, limit: int = _MAX_QUOTE) -> str:
+    """Cut between words: half of a secret would no longer be recognised and masked."""
+    return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
