@@ -1,0 +1,54 @@
+"""`vguard check`: preflight alone."""
+
+import json
+import os
+import shutil
+import sys
+from dataclasses import replace
+
+import click
+
+from vguard.cli.check_view import check_document, check_text
+from vguard.cli.facts import gather_facts
+from vguard.cli.passthrough import Verbatim
+from vguard.cli.prepare import prepare_serve
+from vguard.launch.read import wants_help
+from vguard.launch.secrets import Scrubber
+from vguard.model.exits import HOPELESS, OK
+from vguard.preflight.fit import summarize
+from vguard.preflight.run import run_rules
+from vguard.settings import Settings
+
+
+@click.command("check", cls=Verbatim, options_metavar="[--json] ARGS", add_help_option=False)
+@click.pass_context
+def command(ctx: click.Context, words: tuple[str, ...]) -> None:
+    """Check a launch without starting vLLM.
+
+    ARGS are the arguments of `vllm serve`. With --json as the first word, the report is JSON.
+    The exit status is 78 if vLLM is certain to fail, else 0.
+    """
+    settings: Settings = ctx.obj
+    as_json = settings.json or words[:1] == ("--json",)
+    words = words[words[:1] == ("--json",) :]
+    if wants_help(words):
+        click.echo(ctx.get_help())
+        return
+    launch, install = prepare_serve(settings, words, need_vllm=False)
+    facts = gather_facts(launch, install)
+    scrub = Scrubber(launch)
+    findings = [
+        replace(finding, message=scrub(finding.message), remedy=scrub(finding.remedy))
+        for finding in run_rules(launch, facts, settings.skip_check)
+    ]
+    fit = summarize(launch, facts)
+    if as_json:
+        click.echo(json.dumps(check_document(launch, findings, fit, scrub), indent=2))
+    else:
+        terminal = sys.stdout is not None and sys.stdout.isatty()
+        colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        width = min(shutil.get_terminal_size().columns, 120) if terminal else None
+        text = check_text(launch, findings, fit, scrub, width)
+        encoding = getattr(sys.stdout, "encoding", None) or "ascii"
+        click.echo(text.encode(encoding, "backslashreplace").decode(encoding), color=colour)
+    sys.exit(HOPELESS if any(finding.severity == "error" for finding in findings) else OK)

@@ -1,0 +1,72 @@
+"""The host's memory as this process's cgroup sees it (v1 and v2), and /dev/shm."""
+
+import os
+import re
+from pathlib import Path
+
+PROC = Path("/proc/self")
+_UNLIMITED = 2**60  # v1 writes "no limit" as a number near 2**63
+
+
+def shm_space(folder: str = "/dev/shm") -> tuple[int, int] | None:
+    """Free and total bytes."""
+    try:
+        stats = os.statvfs(folder)
+    except OSError:
+        return None
+    if not stats.f_blocks:  # a tmpfs mounted without a limit
+        return None
+    return stats.f_bavail * stats.f_frsize, stats.f_blocks * stats.f_frsize
+
+
+def oom_kills(proc: Path = PROC) -> int | None:
+    """How many processes of this cgroup the kernel has killed for memory."""
+    for folder in _cgroups(proc)[:1]:
+        for name in ("memory.events", "memory.oom_control"):
+            if match := re.search(r"^oom_kill (\d+)$", _read(folder / name), re.MULTILINE):
+                return int(match[1])
+    return None
+
+
+def memory_limit(proc: Path = PROC) -> int | None:
+    """The tightest limit of this cgroup and those above it."""
+    texts = (_read(folder / name) for folder in _cgroups(proc) for name in ("memory.max", "memory.limit_in_bytes"))
+    return min((int(text) for text in texts if text.isdecimal() and int(text) < _UNLIMITED), default=None)
+
+
+def _cgroups(proc: Path) -> list[Path]:
+    """The folder of this process's memory cgroup, then its visible parents."""
+    paths = {}
+    for line in _read(proc / "cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if "memory" in controllers.split(","):
+            paths["cgroup"] = path
+        elif not controllers:
+            paths["cgroup2"] = path
+    kind = "cgroup" if "cgroup" in paths else "cgroup2"  # a host with both keeps memory in v1
+    if kind not in paths:
+        return []
+    for line in _read(proc / "mountinfo").splitlines():
+        mount, _, filesystem = (part.split() for part in line.partition(" - "))
+        if len(mount) < 5 or filesystem[:1] != [kind]:
+            continue
+        if kind == "cgroup" and "memory" not in filesystem[-1].split(","):
+            continue
+        root, top = Path(_unescaped(mount[3])), Path(_unescaped(mount[4]))
+        own = Path(paths[kind])
+        inside = own.relative_to(root) if own.is_relative_to(root) else Path()
+        if ".." in inside.parts or not os.path.isdir(top / inside):
+            inside = Path()  # a container that is told the host's path, but has its own cgroup mounted at the top
+        return [top / part for part in (inside, *inside.parents)]
+    return []
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,76 @@
+"""Everything that a launch's model files tell, put together."""
+
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vguard.launch.model_config import describe
+from vguard.launch.model_json import DamagedFile, read_json
+from vguard.launch.model_location import Location, ModelUnknown, is_offline, locate, model_name, snapshot
+from vguard.launch.model_weights import size_by_name, weigh
+from vguard.model.facts import Download, ModelFacts
+from vguard.model.launch import Launch
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    model: ModelFacts | None = None
+    unknown: str = ""  # why `model` is None
+    damage: str | None = None
+    download: Download | None = None
+
+
+def read_model(launch: Launch) -> ModelFiles:
+    name = model_name(launch)
+    try:
+        location = locate(launch, name)
+    except ModelUnknown as reason:
+        return ModelFiles(unknown=str(reason))
+    try:
+        files = ModelFiles(_read(launch, name or "", location))
+    except ModelUnknown as reason:
+        files = ModelFiles(unknown=str(reason))
+    except DamagedFile as damage:
+        return ModelFiles(unknown="its files are damaged", damage=str(damage))
+    weights = files.model and files.model.weights
+    if location.cache is None or (weights and not weights.missing) or launch.text("--load-format") == "dummy":
+        return files
+    size = weights.missing if weights else size_by_name(name or "")
+    return replace(files, download=Download(str(location.cache), _free(location.cache), size, is_offline(launch.env)))
+
+
+def _read(launch: Launch, name: str, location: Location) -> ModelFacts:
+    elsewhere = launch.text("--hf-config-path")
+    source = locate(launch, elsewhere) if elsewhere else location
+    if source.folder is None:
+        raise ModelUnknown("it is not downloaded yet")
+    config_format = launch.text("--config-format") or "auto"
+    mistral = config_format == "auto" and os.path.exists(source.folder / "params.json")
+    config = read_json(source.folder / "config.json") if config_format in ("auto", "hf") else None
+    if config is None:
+        if mistral or config_format not in ("auto", "hf"):
+            raise ModelUnknown("its config is not in the Hugging Face format")
+        if source.cache is not None:
+            raise ModelUnknown("it is not downloaded yet")
+        raise DamagedFile(f"{source.folder} has no config.json")
+    if "speculators_config" in config:
+        raise ModelUnknown("it is a draft model, which names the real one")
+    try:
+        # Where a folder has both, newer releases prefer Mistral's params.json, whose length can differ.
+        model = describe(launch, config, current=source.current and not mistral)
+    except RecursionError:
+        raise DamagedFile(f"{source.folder / 'config.json'} is nested too deeply") from None
+    folder = (location.cache and snapshot(launch, location.cache, name)) or location.folder
+    return replace(model, weights=weigh(launch, folder, config, model)) if folder else model
+
+
+def _free(folder: Path) -> int | None:
+    """Free bytes where `folder` is, or will be once it is made."""
+    for place in (folder, *folder.absolute().parents):
+        try:
+            usage = shutil.disk_usage(place)
+        except (OSError, ValueError):
+            continue
+        return usage.free if usage.total else None
+    return None

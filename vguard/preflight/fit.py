@@ -1,0 +1,132 @@
+"""Will it fit? The arithmetic of weights and KV cache on each GPU."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from vguard.launch import defaults
+from vguard.model.facts import Facts, Shape
+from vguard.model.gpu import Gpu
+from vguard.model.launch import Launch
+from vguard.preflight.parallel import valid_tensor_sizes
+from vguard.preflight.rule import degree, length
+
+GIB = 2**30
+
+
+class Range(NamedTuple):
+    low: int
+    high: int
+
+
+# Activations, CUDA graphs and buffers on each GPU: the least and the most seen in public reports.
+OVERHEAD = Range(int(1.6 * GIB), int(6.4 * GIB))
+
+
+@dataclass(frozen=True)
+class GpuFit:
+    gpu: Gpu
+    budget: int  # what vLLM may use of it
+    kv_cache: Range
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Sizes are bytes on one GPU."""
+
+    weights: int | None
+    kv_per_token: Range | None
+    gpus: tuple[GpuFit, ...]
+    tokens: Range | None  # that the KV cache holds, and so the longest request that fits
+    length: int | None
+    smallest_tensor_size: int | None = None
+
+    @property
+    def concurrency(self) -> tuple[float, float] | None:
+        """How many requests of full length fit at once."""
+        return (self.tokens.low / self.length, self.tokens.high / self.length) if self.tokens and self.length else None
+
+
+def summarize(launch: Launch, facts: Facts) -> Fit | None:
+    """The figures to show, or None if there are none."""
+    try:
+        fit = replace(estimate(launch, facts), smallest_tensor_size=smallest_tensor_size(launch, facts))
+    except (ArithmeticError, ValueError):  # sizes such as nan, which a rule reports
+        return None
+    return fit if fit.weights is not None or fit.kv_per_token else None
+
+
+def estimate(launch: Launch, facts: Facts, tensor: int | None = None) -> Fit:
+    """`tensor` tries another tensor-parallel size on GPUs like these."""
+    tensor = tensor or degree(launch, "tensor")
+    model = facts.model
+    weights = _weights_per_gpu(launch, facts, tensor)
+    per_token = kv_bytes_per_token(launch, model.shape, tensor) if model and model.shape else None
+    fixed = launch.integer("--kv-cache-memory-bytes")
+    gpus = []
+    for gpu in facts.used_gpus:
+        if gpu.total and weights is not None:
+            # A neighbour is left out: it has a rule of its own, and is often the server that this launch replaces.
+            budget = int(gpu.total * (1 if fixed else min(1.0, defaults.utilization(launch))))
+            left = Range(*(max(0, budget - weights - overhead) for overhead in reversed(OVERHEAD)))
+            gpus.append(GpuFit(gpu, budget, Range(fixed, fixed) if fixed else left))
+    cache = Range(fixed, fixed) if fixed else min((gpu.kv_cache for gpu in gpus), key=lambda r: r.high, default=None)
+    tokens = None
+    if cache and per_token and not launch.get("--num-gpu-blocks-override"):
+        # A model with no layer of full attention has no most; the length is as good a ceiling as any.
+        most = cache.high // per_token.low if per_token.low else cache.high and (length(launch, facts) or 0)
+        least = cache.low // per_token.high
+        tokens = Range(least, max(least, most))
+    return Fit(weights, per_token, tuple(gpus), tokens, length(launch, facts))
+
+
+def smallest_tensor_size(launch: Launch, facts: Facts) -> int | None:
+    """The least TP at which one request of full length fits, even with the most overhead."""
+    sizes = [size for size in valid_tensor_sizes(facts.model, range(1, 65)) if size < 8 or size % 8 == 0]
+    for size in sizes:
+        fit = estimate(launch, facts, size)
+        if fit.gpus and fit.weights is not None and all(gpu.budget - fit.weights > OVERHEAD.high for gpu in fit.gpus):
+            enough = fit.tokens is None or is_auto_length(launch) or fit.tokens.low >= (fit.length or 1)
+            if enough:
+                return size
+    return None
+
+
+def is_auto_length(launch: Launch) -> bool:
+    return launch.integer("--max-model-len") == -1
+
+
+def kv_bytes_per_token(launch: Launch, shape: Shape, tensor: int) -> Range | None:
+    """Exact for plain attention and MLA. Otherwise from the layers of full attention alone, to all layers."""
+    kind = launch.text("--kv-cache-dtype") or "auto"
+    if kind.startswith("fp8"):
+        element = 1
+    elif kind in ("auto", "bfloat16", "float16"):
+        element = 4 if kind == "auto" and launch.text("--dtype") in ("float", "float32") else 2
+    else:
+        return None
+    if shape.attention == "other":
+        return None
+    if shape.latent_size is None:
+        per_layer = 2 * max(1, shape.kv_heads // tensor) * shape.head_size * element
+    elif element == 1 and shape.index_bytes:
+        per_layer = 656 + shape.index_bytes  # the packed fp8_ds_mla format of sparse models
+    else:
+        per_layer = shape.latent_size * element + shape.index_bytes  # every rank keeps all of it
+    stages, shards = degree(launch, "pipeline"), degree(launch, "decode-context")
+    low, high = (math.ceil(layers / stages) * per_layer // shards for layers in (shape.full_layers, shape.layers))
+    return Range(low, max(high, 1))
+
+
+def weight_shards(launch: Launch, facts: Facts, tensor: int) -> int:
+    """Over how many GPUs one copy of the weights is spread. Data-parallel engines share the experts, but only those."""
+    experts = facts.model is not None and facts.model.has_experts
+    shared = degree(launch, "data") * degree(launch, "prefill-context") if experts else 1
+    return tensor * degree(launch, "pipeline") * shared
+
+
+def _weights_per_gpu(launch: Launch, facts: Facts, tensor: int) -> int | None:
+    if facts.model is None or facts.model.weights is None or launch.get("--offload-group-size"):
+        return None
+    offloaded = min(2**20, max(0.0, launch.number("--cpu-offload-gb") or 0)) * GIB
+    return max(0, int(facts.model.weights.size / weight_shards(launch, facts, tensor) - offloaded))

@@ -1,0 +1,73 @@
+"""How a rule is declared. The rule reference is generated from these declarations."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from vguard.model.facts import Facts
+from vguard.model.finding import Finding, Severity
+from vguard.model.launch import Change, Launch
+
+Findings = Iterator[Finding]
+Check = Callable[[Launch, Facts], Findings]
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str
+    summary: str
+    when: dict[Severity, str]  # each severity that it can give, and the condition
+    check: Check
+    local: bool  # rests on this machine's files, devices or variables, which a wrapper command may replace
+
+
+def rule(
+    id: str, summary: str, *, local: bool = True, error: str = "", fix: str = "", warning: str = "", note: str = ""
+) -> Callable[[Check], Rule]:
+    when: dict[Severity, str] = {"error": error, "fix": fix, "warning": warning, "note": note}
+    return lambda check: Rule(id, summary, {severity: text for severity, text in when.items() if text}, check, local)
+
+
+# The runner fills in the rule's id.
+
+
+def failure(message: str, remedy: str, *, certain: bool) -> Finding:
+    """Something that vLLM fails on. Only certainty refuses a launch, so every caller has to state it."""
+    return Finding("", "error" if certain else "warning", message, remedy)
+
+
+def fix(message: str, remedy: str, *changes: Change) -> Finding:
+    return Finding("", "fix", message, remedy, changes)
+
+
+def warning(message: str, remedy: str) -> Finding:
+    return Finding("", "warning", message, remedy)
+
+
+def note(message: str, remedy: str = "") -> Finding:
+    return Finding("", "note", message, remedy)
+
+
+def since(launch: Launch, *version: int) -> bool:
+    """Whether the launch's vLLM is known, and is at least `version`."""
+    return launch.version_known and launch.assumed_version >= version
+
+
+def degree(launch: Launch, kind: str) -> int:
+    """The size of one kind of parallelism: tensor, pipeline, data, decode-context or prefill-context."""
+    return max(1, launch.integer(f"--{kind}-parallel-size") or 1)
+
+
+def gpu_count(facts: Facts) -> int | None:
+    return len(facts.gpus) if facts.gpus else None
+
+
+def length(launch: Launch, facts: Facts) -> int | None:
+    """The length in force while vLLM builds its config; `auto` is fitted only later."""
+    given = launch.integer("--max-model-len")
+    if given and given > 0:
+        return given
+    return facts.model.max_len if facts.model else None
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,74 @@
+"""Runs the rules: (launch, facts) -> findings."""
+
+from dataclasses import replace
+
+from vguard.model.facts import Facts
+from vguard.model.finding import Finding, Severity
+from vguard.model.launch import Launch
+from vguard.preflight import arguments, batches, host, memory, model, parallel, ray, shm, variables
+from vguard.preflight.rule import Rule
+
+RULES = (
+    arguments.vllm_version,
+    arguments.unknown_flag,
+    arguments.bad_argument,
+    arguments.config_file,
+    arguments.missing_file,
+    arguments.tool_parser,
+    batches.batched_tokens,
+    batches.batch_sequences,
+    parallel.gpu_count_rule,
+    parallel.parallel_sizes,
+    parallel.attention_heads,
+    model.model_missing,
+    model.model_files,
+    model.model_length,
+    model.dtype,
+    model.quantization,
+    memory.weights_fit,
+    memory.kv_cache_fit,
+    ray.ray_timeout,
+    ray.ray_missing,
+    ray.ray_cluster,
+    shm.shm_size,
+    host.gpu_busy,
+    host.port_in_use,
+    host.socket_file,
+    host.host_memory,
+    host.disk_space,
+    host.open_files,
+    variables.vllm_port,
+    variables.keep_alive,
+    variables.unused_variable,
+)
+_GRAVEST_FIRST = ("error", "fix", "warning", "note")
+
+
+def rule_ids() -> tuple[str, ...]:
+    return tuple(rule.id for rule in RULES)
+
+
+def run_rules(launch: Launch, facts: Facts, skip: frozenset[str] = frozenset()) -> list[Finding]:
+    """The findings of every rule that `skip` does not name, gravest first."""
+    if "all" in skip:
+        return []
+    findings = [finding for rule in RULES if rule.id not in skip for finding in run_rule(rule, launch, facts)]
+    return sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.severity))
+
+
+def run_rule(rule: Rule, launch: Launch, facts: Facts) -> list[Finding]:
+    try:
+        findings = list(rule.check(launch, facts))
+    except Exception as error:  # a bug of ours must not stop a launch
+        return [Finding(rule.id, "note", f"This check failed to run: {error!r}.", "Please report this as a bug.")]
+    doubtful = launch.opaque or (rule.local and _is_wrapped(launch))
+    gravest: Severity = "warning" if doubtful else "error"
+    return [replace(f, rule=rule.id, severity=gravest if f.severity == "error" else f.severity) for f in findings]
+
+
+def _is_wrapped(launch: Launch) -> bool:
+    """Whether a command such as `srun` or `docker run` stands before vLLM, which may then see another machine."""
+    program = launch.program
+    if len(program) <= 2 or program[0].rpartition("/")[2].startswith("python"):
+        return False
+    return not (program[0].rpartition("/")[2] == "uv" and not any(word.startswith("--") for word in program))
