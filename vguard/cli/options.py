@@ -1,0 +1,56 @@
+"""The options of `vguard.settings`, as flags of the command."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from vguard.settings import FILE_VARIABLE, OPTIONS, Option, Settings, load_settings
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def with_options(function: _Function) -> _Function:
+    """Adds the flags. Click only collects their text: values are checked in one place, whatever their source."""
+    for option in reversed(OPTIONS):
+        help = f"{option.help}  [default: {option.default}]"
+        if option.metavar is None:
+            add = click.option(f"{option.flag}/--no-{option.key}", default=None, help=help)
+        else:
+            add = click.option(
+                option.flag,
+                metavar=option.metavar,
+                multiple=option.is_list,
+                help=help,
+                shell_complete=_completer(option),
+            )
+        function = add(function)
+    help = f"A YAML file with any of these options. Each is also a variable, such as {FILE_VARIABLE}."
+    return click.option("--settings", type=click.Path(readable=False), metavar="FILE", help=help)(function)
+
+
+def settings_from(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
+    texts = {
+        name: ",".join(value) if isinstance(value, tuple | list) else str(value)
+        for name, value in flags.items()
+        if value is not None
+    }
+    return load_settings(texts, environ, texts.get("settings"), _rule_ids)
+
+
+def _rule_ids() -> Collection[str]:
+    from vguard.preflight.run import rule_ids
+
+    return list(rule_ids())
+
+
+def _completer(option: Option) -> Callable[[click.Context, click.Parameter, str], list[CompletionItem]]:
+    def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+        if option.metavar in ("PATH", "DIR"):
+            return [CompletionItem(typed, type="dir" if option.metavar == "DIR" else "file")]
+        literal = [word for word in (option.metavar or "").split("|") if word.islower()]
+        words = [*_rule_ids(), "all"] if option.is_list else literal
+        return [CompletionItem(word) for word in words if word.startswith(typed)]
+
+    return complete
