@@ -1,5 +1,6 @@
 """The real pynvml, on our own libnvidia-ml.so.1."""
 
+import contextlib
 import ctypes.util
 import os
 import subprocess
@@ -23,7 +24,11 @@ def read(nvml, timeout=60, **env):
 
 
 def readers():
-    return [child for child in psutil.Process().children() if "nvml_child" in " ".join(child.cmdline())]
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child] if "nvml_child" in " ".join(child.cmdline()) else []
+    return found
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ class GpuMonitor:
         self.readings: tuple[Reading, ...] = ()  # empty while there is trouble: old figures would mislead
         self.sampled_at = 0.0  # monotonic time at which the latest sample was asked for
         self.trouble: str | None = None  # completes "the GPUs cannot be seen: ..."
+        self.announced: set[str] = set()  # what need not be said again after each restart of vLLM
         self._launch, self._interval, self._patience = launch, interval, patience
         self._unexplained: deque[tuple[float, Xid]] = deque(maxlen=256)
         self._unannounced: deque[Xid] = deque(maxlen=256)

@@ -1,0 +1,32 @@
+"""Warns of trouble on the GPUs of a serving engine. It never ends one: a GPU that matters takes its engine with it."""
+
+import asyncio
+import time
+
+from vguard.supervisor.gpu_policy import GpuWarnings
+from vguard.supervisor.watch import Watch
+
+_TICK = 0.5
+
+
+async def watch_gpus(watch: Watch) -> None:
+    monitor, warnings = watch.gpus, GpuWarnings()
+    # A sample from before vLLM served would make the rest of its start look like growth.
+    judged = time.monotonic()
+    monitor.refresh()
+    while True:
+        trouble = monitor.trouble
+        if trouble and trouble not in monitor.announced:
+            monitor.announced.add(trouble)
+            watch.say(f"the GPUs are not watched: {trouble}")
+        elif not trouble and monitor.announced and monitor.readings:
+            monitor.announced.clear()
+            watch.say("the GPUs are watched again")
+        lines = warnings.of_xids(watch.clock(), monitor.take_news())
+        if monitor.sampled_at > judged:
+            judged = monitor.sampled_at
+            tree = {process.pid for process in watch.engine.processes()}
+            lines += warnings.of_readings(watch.clock(), monitor.readings, tree)
+        for line in lines:
+            watch.say(f"warning: {line}")
+        await asyncio.sleep(_TICK)
