@@ -1,0 +1,71 @@
+"""All that recovery may change. The model, dtype, quantization, parallel sizes, GPUs, port and keys are not here."""
+
+BATCH = "--max-num-batched-tokens"
+SEQUENCES = "--max-num-seqs"
+LENGTH = "--max-model-len"
+UTILIZATION = "--gpu-memory-utilization"
+KV_BYTES = "--kv-cache-memory-bytes"
+EAGER = "--enforce-eager"
+GRAPH_MAX = "--max-cudagraph-capture-size"
+GRAPH_SIZES = "--cudagraph-capture-sizes"
+OLD_GRAPH_SIZES = "--cuda-graph-sizes"
+COMPILATION = "--compilation-config"
+BACKEND = "--distributed-executor-backend"
+ASYNC = "--async-scheduling"
+NO_CUSTOM_ALL_REDUCE = "--disable-custom-all-reduce"
+MM_CACHE = "--mm-processor-cache-gb"
+NO_MM_CACHE = "--disable-mm-preprocessor-cache"
+MM_LIMIT = "--limit-mm-per-prompt"
+SWAP = "--swap-space"
+SPECULATION = (
+    "--speculative-config",
+    "--spec-method",
+    "--spec-model",
+    "--spec-tokens",
+    "--speculative-model",
+    "--num-speculative-tokens",
+)
+
+RAY_GET = "RAY_CGRAPH_get_timeout"
+RAY_SUBMIT = "RAY_CGRAPH_submit_timeout"
+STEP_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+READY_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
+USE_V1 = "VLLM_USE_V1"
+OLD_MM_CACHE = "VLLM_MM_INPUT_CACHE_GIB"
+NO_COMPILE_CACHE = "VLLM_DISABLE_COMPILE_CACHE"
+COMPILE_JOBS = "MAX_JOBS"
+NVLS = "NCCL_NVLS_ENABLE"
+NO_P2P = "NCCL_P2P_DISABLE"
+
+VARIABLES = (
+    RAY_GET,
+    RAY_SUBMIT,
+    STEP_TIMEOUT,
+    READY_TIMEOUT,
+    USE_V1,
+    OLD_MM_CACHE,
+    NO_COMPILE_CACHE,
+    COMPILE_JOBS,
+    NVLS,
+    NO_P2P,
+)
+FLAGS = (
+    BATCH,
+    SEQUENCES,
+    LENGTH,
+    UTILIZATION,
+    KV_BYTES,
+    EAGER,
+    GRAPH_MAX,
+    GRAPH_SIZES,
+    OLD_GRAPH_SIZES,
+    COMPILATION,
+    BACKEND,
+    ASYNC,
+    NO_CUSTOM_ALL_REDUCE,
+    MM_CACHE,
+    NO_MM_CACHE,
+    MM_LIMIT,
+    SWAP,
+    *SPECULATION,
+)

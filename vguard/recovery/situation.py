@@ -1,0 +1,133 @@
+"""What a remedy is aimed by: the launch that failed, what it logged, and what may be changed."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeGuard
+
+from vguard.launch import defaults
+from vguard.launch.flags import can_change
+from vguard.model.facts import ModelFacts
+from vguard.model.failure import Figures, Hint
+from vguard.model.gpu import Gpu
+from vguard.model.history import Failure, History
+from vguard.model.launch import Change, Launch, Value
+from vguard.recovery.names import BATCH, LENGTH, MM_LIMIT, SEQUENCES
+
+Degrade = Literal["off", "safe", "all"]
+
+
+@dataclass(frozen=True)
+class Context:
+    degrade: Degrade
+    now: float  # epoch
+    model: ModelFacts | None = None
+    gpus: tuple[Gpu, ...] = ()
+    idle_seconds: float | None = None
+    private_ray: bool = False
+    stable_after: float = 600.0  # serving this long allows the bounded retries anew
+
+
+class Move(NamedTuple):
+    change: Change
+    lossy: bool  # may reject requests that fitted before
+
+
+@dataclass(frozen=True)
+class Situation:
+    launch: Launch  # as it failed
+    failure: Failure
+    hints: frozenset[Hint]
+    figures: Figures
+    history: History
+    context: Context
+
+    @property
+    def serving(self) -> bool:
+        return self.failure.phase == "serving"
+
+    @property
+    def batch(self) -> int:
+        return (
+            self.launch.integer(BATCH)
+            or self.figures.batched_tokens
+            or defaults.default_batch(self.launch, self.context.gpus)[0]
+        )
+
+    @property
+    def sequences(self) -> int:
+        return self.launch.integer(SEQUENCES) or min(
+            self.batch, defaults.default_batch(self.launch, self.context.gpus)[1]
+        )
+
+    @property
+    def length(self) -> int | None:
+        given = self.launch.integer(LENGTH)
+        if given is not None and given > 0:
+            return given
+        model = self.context.model
+        return self.figures.max_model_len or (model.max_len if model and given is None else None)
+
+    @property
+    def multimodal(self) -> bool | None:
+        if self.context.model and self.context.model.multimodal is not None:
+            return self.context.model.multimodal
+        told = any(self.launch.get(flag) for flag in (MM_LIMIT, "--mm-processor-kwargs", "--media-io-kwargs"))
+        return True if told or self.figures.item_tokens else None
+
+    @property
+    def chunked_prefill(self) -> bool:
+        """Whether B may be below L. vLLM logs B only when it may."""
+        known = defaults.chunked_prefill(self.launch)
+        return self.figures.batched_tokens is not None if known is None else known
+
+    @property
+    def gpu_gib(self) -> float | None:
+        sizes = [gpu.total / 2**30 for gpu in self.context.gpus if gpu.total]
+        return self.figures.gpu_gib or (max(sizes) if sizes else None)
+
+    def move(self, name: str, old: Value, new: Value, gain: str, *, lossy: bool = False) -> list[Move]:
+        """The change, if it is one and may be made."""
+        change = Change(name, old, new, f"{self.failure.cause}: {gain}")
+        if (
+            new == old
+            or new == self.launch.get(name)
+            or (lossy and self.context.degrade != "all")
+            or (change.is_flag and (self.launch.opaque or not can_change(self.launch, name, new)))
+            or any(_as_far(change, barred) for barred in self.history.barred)
+        ):
+            return []
+        return [Move(change, lossy)]
+
+    def after(self, moves: Iterable[Move]) -> "Situation":
+        return replace(self, launch=self.launch.with_changes(move.change for move in moves))
+
+
+Knob = Callable[[Situation], list[Move]]
+
+
+def together(*knobs: Knob) -> Knob:
+    """Each knob sees the launch as the earlier ones left it, so that floors hold between them."""
+
+    def turn(situation: Situation) -> list[Move]:
+        moves: list[Move] = []
+        for knob in knobs:
+            moves += knob(situation.after(moves))
+        return moves
+
+    return turn
+
+
+def is_number(value: Value) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def raises(change: Change) -> bool:
+    return is_number(change.old) and is_number(change.new) and change.new > change.old
+
+
+def _as_far(change: Change, barred: Change) -> bool:
+    if change.name != barred.name:
+        return False
+    if is_number(change.new) and is_number(barred.new) and raises(change) == raises(barred):
+        return change.new >= barred.new if raises(change) else change.new <= barred.new
+    return change.new == barred.new

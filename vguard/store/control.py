@@ -1,0 +1,200 @@
+"""The socket behind `vguard restart` and `vguard reset`, for the instance's owner and root alone.
+
+A client sends one word and a newline, and gets one JSON object. `status` is answered too, for when the
+status file cannot be written.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from vguard.model.documents import Document
+from vguard.store import places
+
+if TYPE_CHECKING:
+    from vguard.store.instance import InstanceStore
+
+Order = Literal["restart", "reset"]
+Handler = Callable[[Order], str]
+T = TypeVar("T")
+
+_TIMEOUT = 10.0
+_LARGEST_ANSWER = 2**20
+_RECHECK = 2.0
+
+
+class NobodyListens(Exception):
+    """No vguard has this instance, as far as can be told from here."""
+
+
+class Declined(Exception):
+    """A vguard is there, and the request did not go through."""
+
+
+async def serve_control(store: "InstanceStore", handler: Handler) -> None:
+    """Runs until cancelled. `handler` runs on the loop, and returns a line for the person who asked."""
+    import asyncio
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            word = await asyncio.wait_for(reader.readline(), _TIMEOUT)
+            reply = _reply(word.strip(), _peer(writer.get_extra_info("socket")), store, handler)
+            writer.write(json.dumps(reply).encode() + b"\n")
+            await asyncio.wait_for(writer.drain(), _TIMEOUT)
+        except (OSError, ValueError, asyncio.TimeoutError):
+            pass  # the client left, stalled or sent too much
+        finally:
+            writer.close()
+
+    path = store.folder / places.CONTROL
+    while True:
+        # The folder may be on a mount that hangs, so it is touched only from a thread.
+        listener, identity = await _off_loop(lambda: _listen(store.folder))
+        server = await asyncio.start_server(answer, sock=listener, limit=64)
+        try:
+            while identity is None or await _off_loop(lambda: _identity(path)) == identity:
+                await asyncio.sleep(_RECHECK)
+        finally:
+            server.close()
+
+
+async def _off_loop(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a call that never returns does not keep vguard from exiting."""
+    import asyncio
+    import threading
+    from concurrent.futures import Future
+
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="control", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _reply(word: bytes, user: int, store: "InstanceStore", handler: Handler) -> Document:
+    if word == b"status":
+        return {"status": store.document}
+    if user not in (0, os.geteuid()):
+        return {"error": "only its owner and root may do that"}
+    if word not in (b"restart", b"reset"):
+        return {"error": "it does not know that request"}
+    try:
+        return {"message": handler("restart" if word == b"restart" else "reset")}
+    except Exception as error:
+        return {"error": f"it failed with {type(error).__name__}"}
+
+
+def _listen(folder: Path) -> tuple[socket.socket, tuple[int, int] | None]:
+    """A bound socket, and the identity of its file if it has one."""
+    path = folder / places.CONTROL
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with _short_path(folder) as address:
+            path.unlink(missing_ok=True)
+            listener.bind(address)
+            path.chmod(0o600)  # before it listens
+        return listener, _identity(path)
+    except OSError:
+        listener.close()
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(_abstract_name(folder))
+    except OSError:
+        listener.close()
+        raise
+    return listener, None
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        found = path.lstat()
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+@contextlib.contextmanager
+def _short_path(folder: Path) -> Iterator[str]:
+    """A socket's address holds 107 bytes; a folder's path can be longer."""
+    path = str(folder / places.CONTROL)
+    if len(os.fsencode(path)) <= 107:
+        yield path
+        return
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{places.CONTROL}"
+    finally:
+        os.close(descriptor)
+
+
+def _abstract_name(folder: Path) -> str:
+    """For a folder that is read-only, or whose file system has no sockets."""
+    return "\0vguard/" + hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
+
+
+def _peer(connection: socket.socket) -> int:
+    credentials = struct.Struct("iII")
+    user: int = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1]
+    return user
+
+
+def order(folder: Path, what: Order) -> str:
+    """Have the vguard that runs in `folder` do `what`, and return its answer."""
+    return str(_ask(folder, what).get("message", ""))
+
+
+def live_status(folder: Path) -> Document | None:
+    try:
+        document = _ask(folder, "status").get("status")
+    except (NobodyListens, Declined):
+        return None
+    return document if isinstance(document, dict) else None
+
+
+def _ask(folder: Path, word: str) -> Document:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(_TIMEOUT)
+        try:
+            _connect(connection, folder)
+            connection.sendall(word.encode() + b"\n")
+            with connection.makefile("rb") as answers:
+                reply = json.loads(answers.readline(_LARGEST_ANSWER))
+        except (TimeoutError, BlockingIOError):
+            raise Declined(f"it did not answer in {_TIMEOUT:g} s; is it stopped?") from None
+        except (OSError, ValueError):
+            raise Declined("it closed the connection without an answer") from None
+    if not isinstance(reply, dict) or "error" in reply:
+        raise Declined(str(reply["error"]) if isinstance(reply, dict) else "its answer made no sense")
+    return reply
+
+
+def _connect(connection: socket.socket, folder: Path) -> None:
+    try:
+        with _short_path(folder) as address:
+            connection.connect(address)
+        return
+    except PermissionError:
+        raise Declined("only its owner and root may do that") from None
+    except (TimeoutError, BlockingIOError):
+        raise
+    except OSError:
+        pass
+    try:
+        connection.connect(_abstract_name(folder))
+    except ConnectionRefusedError:
+        raise NobodyListens from None
+    # Anyone can take an abstract name, so only the users who could have written the folder are believed.
+    if _peer(connection) not in (0, os.geteuid(), folder.stat().st_uid):
+        raise NobodyListens

@@ -1,0 +1,78 @@
+"""The incident records of one instance: a file each, so that no write can harm an earlier one."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from vguard.model.documents import incident_document
+from vguard.model.status import Incident
+from vguard.store import codec, files, places
+
+KEPT = 100
+LARGEST = 64 * 1024
+
+
+def save(folder: Path, incident: Incident) -> None:
+    records = folder / places.INCIDENTS
+    if os.path.lexists(records) and not records.is_dir():
+        files.set_aside(records)
+    records.mkdir(mode=0o700, exist_ok=True)
+    path = records / f"{places.file_name(incident.id)}.json"
+    files.write(path, _bounded(incident))
+    # Only now, so that a write that fails costs no earlier record. The new one stays even if the clock went back.
+    for old in [other for other in _paths(records) if other != path][: 1 - KEPT]:
+        with contextlib.suppress(OSError):
+            old.unlink()
+
+
+def load(folder: Path, count: int, skipped: Callable[[Path, str], None]) -> list[Incident]:
+    """The last `count` that can be read, oldest first. Raises OSError if the records cannot be listed."""
+    found: list[Incident] = []
+    for path in reversed(_paths(folder / places.INCIDENTS)):
+        if len(found) >= count:
+            break
+        try:
+            found.append(codec.build(Incident, codec.parse(files.read(path))))
+        except FileNotFoundError:
+            continue  # dropped for a newer one since the listing
+        except (OSError, codec.Unreadable) as error:
+            skipped(path, files.describe(error))
+    return found[::-1]
+
+
+def _paths(records: Path) -> list[Path]:
+    try:
+        names = os.listdir(records)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted((records / name for name in names if name.endswith(".json")), key=lambda path: path.stem)
+
+
+def _bounded(incident: Incident) -> bytes:
+    data = codec.dump(incident_document(incident))
+    width, lines = 4096, 512
+    while len(data) > LARGEST and lines:
+        data = codec.dump(incident_document(_clipped(incident, width, lines)))
+        width, lines = width // 2, lines // 2
+    return data
+
+
+def _clipped(incident: Incident, width: int, lines: int) -> Incident:
+    def clip(text: str, most: int = width) -> str:
+        return text if len(text) <= most else text[:most] + " [cut]"
+
+    details = tuple(clip(line) for line in incident.details[:lines])
+    if len(incident.details) > lines:
+        details += (f"[{len(incident.details) - lines} more lines cut]",)
+    return replace(
+        incident,
+        summary=clip(incident.summary, max(width, 500)),
+        action=clip(incident.action, max(width, 1000)),
+        advice=clip(incident.advice, max(width, 1000)),
+        command=clip(incident.command, 64 * width),
+        evidence=tuple(replace(item, text=clip(item.text)) for item in incident.evidence[:lines]),
+        details=details,
+        gpus=tuple(replace(gpu, processes=gpu.processes[: lines // 8]) for gpu in incident.gpus[:lines]),
+    )
