@@ -221,7 +221,7 @@ class Settings:
         "safe",
         "What a restart may change. `safe` costs speed only; `all` may also reject requests that fitted before.",
     )
-    skip_check: frozenset[str] = _option(  # noqa: RUF009
+    skip_check: frozenset[str] = _option(
         frozenset(), _rule_ids, "RULE,...", "none", "Preflight rules to leave out, or `all`."
     )
     admin: tuple[str, int] | None = _option(
