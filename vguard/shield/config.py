@@ -1,0 +1,73 @@
+"""What the supervisor tells the proxy. Everything here travels as JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+COUNTS = ("held", "replayed", "continued", "quarantined")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Not options: docs/shield.md states them, and only tests pass others."""
+
+    hold_count: int = 1000
+    hold_seconds: float = 600.0  # of one request, over all its waits
+    kept_bytes: int = 256 * 2**20  # of all requests, held or in flight
+    body_bytes: int = 32 * 2**20
+    sends: int = 8  # of one request
+    stall_seconds: float = 60.0  # for a client that neither sends its body nor reads its answer
+    idle_seconds: float = 75.0  # above the 60 s of common load balancers, so that they close first
+    keep_alive_seconds: float = 2.0
+    retry_after_seconds: int = 10
+    trial_seconds: float = 60.0
+    quarantine_seconds: float = 3600.0
+
+
+@dataclass(frozen=True)
+class Tls:
+    certfile: str
+    keyfile: str | None = None
+    ca_certs: str | None = None
+    cert_reqs: int = 0
+    ciphers: str | None = None
+    refresh: bool = False
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What about this server bears on continuing a stream."""
+
+    token_ids: bool = True  # it returns token ids, and they may be sent to /v1/completions
+    reasoning_parser: bool = False
+    tool_parser: bool = False
+    penalties: bool = False  # a default presence or frequency penalty
+    default_max_tokens: int | None = None
+    max_tokens_cap: int | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    api_keys: tuple[str, ...] = ()
+    guarded: tuple[str, ...] = ("/v1", "/v2", "/inference", "/cohere")
+    root_path: str = ""
+    trusted_proxies: str = "127.0.0.1,::1"
+    tls: Tls | None = None
+    limits: Limits = Limits()
+    upstream_idle_seconds: float = 2.0  # below vLLM's own keep-alive time
+    leftovers: tuple[str, ...] = ()  # socket files and their folders, to remove if the supervisor is killed
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Config":
+        plain: dict[str, Any]
+        plain = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+        plain["tls"] = fields["tls"] and Tls(**fields["tls"])
+        plain["limits"] = Limits(**fields["limits"])
+        return cls(**plain)
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Crashes that one request caused."""
+
+    incident_ids: tuple[str, ...]  # oldest first; the last is the crash that proved it
+    detail: str  # the request's hash and size, never its content

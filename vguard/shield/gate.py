@@ -1,0 +1,150 @@
+"""Where requests wait, and where it is decided whether vLLM has died."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from vguard.shield import deaths
+from vguard.shield.config import COUNTS, Limits, Pin
+from vguard.shield.deaths import Failure, Sign
+from vguard.shield.jobs import Job, Kind
+from vguard.shield.quarantine import Outcome, Quarantine
+from vguard.shield.upstream import Upstream
+
+_PROBE_INTERVAL = 0.25
+
+
+class Gate:
+    def __init__(self, limits: Limits, banned: dict[str, float]) -> None:
+        self.counts = dict.fromkeys(COUNTS, 0)
+        self.quarantine = Quarantine(limits, banned)
+        self.stopping = False
+        self._upstream: Upstream | None = None
+        self._doubted = False  # /health has failed, and the supervisor has not spoken yet
+        self._waiting: dict[Job, asyncio.Future[Upstream | Failure]] = {}
+        self._probe: tuple[Upstream, float, asyncio.Task[bool]] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def upstream(self) -> Upstream | None:
+        """The vLLM that serves now."""
+        upstream = self._upstream
+        return None if upstream is None or upstream.gone or self._doubted or self.stopping else upstream
+
+    # What the supervisor says.
+
+    def up(self, upstream: Upstream) -> None:
+        if self._upstream:
+            self._upstream.gone = True
+            self._spawn(self._upstream.close())
+        self._upstream, self._doubted = upstream, False
+        self.quarantine.opened(time.monotonic())
+        self._let_through()
+
+    def down(self) -> None:
+        if self._upstream:
+            self._upstream.gone = True
+        self.quarantine.closed(time.monotonic())
+
+    def crashed(self, incident: str, traceback: str | None) -> Pin | None:
+        self.down()
+        pin = self.quarantine.crashed(incident, traceback, time.monotonic())
+        for job in list(self._waiting):
+            if failure := self._refusal(job):
+                self._waiting.pop(job).set_result(failure)
+        return pin
+
+    def stop(self) -> None:
+        self.stopping = True
+        while self._waiting:
+            self._waiting.popitem()[1].set_result(deaths.unavailable("the server is stopping"))
+
+    # What requests ask.
+
+    def enter(self, job: Job) -> "asyncio.Future[Upstream | Failure]":
+        """The future is done at once if there is no need to wait. `leave` must follow, and it is never cancelled."""
+        turn: asyncio.Future[Upstream | Failure] = asyncio.get_running_loop().create_future()
+        upstream = self.upstream
+        if failure := self._refusal(job):
+            turn.set_result(failure)
+        elif upstream and (job.kind is not Kind.INFERENCE or self.quarantine.admit((job,), time.monotonic())):
+            turn.set_result(upstream)
+        else:
+            self._waiting[job] = turn
+        if upstream:
+            self._time_trial()
+        return turn
+
+    def leave(self, job: Job, outcome: Outcome) -> None:
+        was_waiting = self._waiting.pop(job, None) is not None
+        self.quarantine.ended(job, outcome, time.monotonic())
+        if self._waiting and job.kind is Kind.INFERENCE and not (was_waiting and self.quarantine.is_busy):
+            self._let_through()
+
+    async def has_died(self, upstream: Upstream, sign: Sign) -> bool:
+        """Whether the request that met this sign should wait for another engine."""
+        asked_at = time.monotonic()
+        while not self.stopping:
+            if upstream.gone or self._doubted:
+                return True
+            if not await self._is_healthy(upstream, asked_at):
+                if not (upstream.gone or self._doubted):
+                    self._doubted = True
+                    self.quarantine.closed(asked_at)
+                    self._spawn(self._await_recovery(upstream))
+            elif time.monotonic() - asked_at >= sign.value:
+                return upstream.gone and not self.stopping
+            else:
+                await asyncio.sleep(_PROBE_INTERVAL)
+        return False
+
+    def _refusal(self, job: Job) -> Failure | None:
+        if job.kind is Kind.INFERENCE and self.quarantine.is_banned(job, time.monotonic()):
+            self.counts["quarantined"] += 1
+            return deaths.quarantined(job.digest or "")
+        return deaths.unavailable("the server is stopping") if self.stopping else None
+
+    def _let_through(self) -> None:
+        upstream = self.upstream
+        if upstream is None:
+            return
+        inference = [job for job in self._waiting if job.kind is Kind.INFERENCE]
+        chosen = set(self.quarantine.admit(inference, time.monotonic()))
+        for job in [job for job in self._waiting if job in chosen or job.kind is not Kind.INFERENCE]:
+            self._waiting.pop(job).set_result(upstream)
+        self._time_trial()
+
+    def _time_trial(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if (ends_at := self.quarantine.trial_ends_at) is not None:
+            self._timer = asyncio.get_running_loop().call_later(ends_at - time.monotonic() + 0.01, self._let_through)
+
+    async def _is_healthy(self, upstream: Upstream, since: float) -> bool:
+        """A thousand requests that fail together share one probe, but none relies on a probe older than its sign."""
+        while not upstream.gone:
+            if self._probe is None or self._probe[2].done():
+                self._probe = (upstream, time.monotonic(), asyncio.create_task(upstream.is_healthy()))
+            asked, started_at, task = self._probe
+            await asyncio.wait([task])
+            if asked is upstream and started_at >= since and not upstream.gone:
+                return task.result()
+        return False
+
+    async def _await_recovery(self, upstream: Upstream) -> None:
+        """/health also fails for a while on a vLLM that lives, as it does during elastic scaling."""
+        while not upstream.gone:
+            await asyncio.sleep(2 * _PROBE_INTERVAL)
+            if await self._is_healthy(upstream, time.monotonic()):
+                self._doubted = False
+                self.quarantine.reopened()
+                self._let_through()
+                return
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,192 @@
+"""The supervisor's handle on the proxy's process.
+
+The listening socket stays open here, so while a failed proxy is replaced new clients queue and are not refused.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from vguard.shield.config import COUNTS, Config, Pin, Traits
+from vguard.shield.process import FLUSH_SECONDS, MAX_LINE
+from vguard.shield.relay import start_relay
+
+SILENT_SECONDS = 20
+MAX_FAILURES = 5  # within FAILURE_WINDOW
+FAILURE_WINDOW = 300.0
+_VERDICT_SECONDS = 5.0
+
+
+class Unfit(Exception):
+    """The proxy cannot run here, for this reason."""
+
+
+class Shield:
+    def __init__(self, listener: socket.socket, config: Config, address: str | int, say: Callable[[str], None]) -> None:
+        """`address` is where vLLM will listen: a socket file, or a port on the loopback interface."""
+        self.counts = dict.fromkeys(COUNTS, 0)
+        self.failed = False  # for good: only the relay is left
+        self._listener = listener
+        self._config = config
+        self._address = address
+        self._say = say
+        self._state: dict[str, Any] = {"kind": "down"}
+        self._banned: dict[str, float] = {}  # by the monotonic clock, which processes share
+        self._process: subprocess.Popen[bytes] | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._verdicts: dict[str, asyncio.Future[Pin | None]] = {}
+        self._ready = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._relay: asyncio.AbstractServer | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def has_run(self) -> bool:
+        return self._ready.is_set()
+
+    async def start(self) -> None:
+        """Returns once the proxy accepts connections. Raises Unfit."""
+        self._task = asyncio.create_task(self._supervise())
+        ready = asyncio.create_task(self._ready.wait())
+        try:
+            await asyncio.wait([self._task, ready], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ready.cancel()
+        if self._task.done():
+            self._task.result()
+
+    def up(self, traits: Traits) -> None:
+        self._enter({"kind": "up", "address": self._address, "traits": asdict(traits)})
+
+    def down(self) -> None:
+        self._enter({"kind": "down"})
+
+    def stopping(self) -> None:
+        self._enter({"kind": "stop"})
+
+    async def crashed(self, incident: str, traceback: str | None) -> Pin | None:
+        self.down()
+        if self._writer is None:
+            return None
+        verdict = self._verdicts[incident] = asyncio.get_running_loop().create_future()
+        self._send({"kind": "crashed", "incident": incident, "traceback": traceback})
+        await asyncio.wait([verdict], timeout=_VERDICT_SECONDS)
+        del self._verdicts[incident]
+        return verdict.result() if verdict.done() else None
+
+    async def close(self) -> None:
+        """Lets the last answers out, then ends the proxy and frees the port."""
+        self._state = {"kind": "close"}
+        self._send(self._state)
+        if self._task:
+            if self._ready.is_set():
+                await asyncio.wait([self._task], timeout=FLUSH_SECONDS + 0.5)
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+        if self._relay:
+            self._relay.close()
+        self._listener.close()
+
+    def _enter(self, state: dict[str, Any]) -> None:
+        if self._state["kind"] not in ("stop", "close"):
+            self._state = state
+            self._send(state)
+
+    def _send(self, message: dict[str, Any]) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(json.dumps(message).encode() + b"\n")
+
+    async def _supervise(self) -> None:
+        failures: list[float] = []
+        while True:
+            try:
+                reason = await self._run_proxy()
+            except (OSError, ValueError) as error:
+                reason = str(error)
+            if self._state["kind"] == "close":
+                return
+            if not self._ready.is_set():
+                raise Unfit(reason)
+            now = time.monotonic()
+            failures = [*(at for at in failures if now - at < FAILURE_WINDOW), now]
+            if len(failures) >= MAX_FAILURES:
+                break
+            self._say(f"the shield failed ({reason}) and is being restarted; the requests that it carried are lost")
+        self.failed = True
+        self._say(f"the shield keeps failing ({reason}): from now on, requests pass unshielded")
+        try:
+            self._relay = await start_relay(self._listener, self._address, self._config.tls)
+        except OSError as error:
+            self._say(f"vLLM cannot be reached until `vguard restart`: {error}")
+
+    async def _run_proxy(self) -> str:
+        """One life of the proxy. Returns why it ended."""
+        ours, theirs = socket.socketpair()
+        with contextlib.closing(ours):
+            with contextlib.closing(theirs):
+                descriptors = (self._listener.fileno(), theirs.fileno())
+                process = self._process = subprocess.Popen(
+                    [sys.executable, "-m", "vguard.shield.process", *map(str, descriptors)],
+                    pass_fds=descriptors,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                    # The same modules as here, and none from the working folder, which may be a model's.
+                    cwd="/",
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, sys.path)))},
+                )
+            try:
+                reader, self._writer = await asyncio.open_connection(sock=ours, limit=MAX_LINE)
+                # The keys travel here, and not on a command line.
+                self._send({"config": asdict(self._config), "banned": self._banned, "state": self._state})
+                return await self._listen(reader)
+            finally:
+                # First the kill: a proxy that sees the line close takes vguard for dead, and removes vLLM's socket.
+                process.kill()
+                for _ in range(100):
+                    if process.poll() is not None:
+                        break
+                    await asyncio.sleep(0.01)
+                if self._writer:
+                    self._writer.close()
+                self._writer = self._process = None
+
+    async def _listen(self, reader: asyncio.StreamReader) -> str:
+        earlier = dict(self.counts)
+        # Seconds are counted one by one, so that a pause of the whole machine is not held against the proxy.
+        patience = 3 * SILENT_SECONDS
+        while patience:
+            try:
+                line = await asyncio.wait_for(reader.readline(), 1)
+            except asyncio.TimeoutError:
+                patience -= 1
+                continue
+            except ConnectionError:
+                line = b""
+            if not line.endswith(b"\n"):
+                return "its process ended"
+            patience, message = SILENT_SECONDS, json.loads(line)
+            if message["kind"] == "beat":
+                self.counts = {name: earlier[name] + message["counts"][name] for name in COUNTS}
+                self._ready.set()
+            elif message["kind"] == "verdict":
+                self._banned, pin = message["banned"], message["pin"]
+                if verdict := self._verdicts.get(message["incident"]):
+                    verdict.set_result(pin and Pin(tuple(pin["incident_ids"]), pin["detail"]))
+            elif message["kind"] == "unfit":
+                return str(message["text"])
+            else:
+                self._say(f"shield: {message['text']}")
+        return "it stopped responding"

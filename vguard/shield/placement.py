@@ -1,0 +1,112 @@
+"""Whether a launch can stand behind the shield, and what has to change for that. Pure."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from vguard.launch.flags import can_change
+from vguard.model.launch import Change, Endpoint, Launch, Value
+from vguard.shield.config import Config, Limits, Tls, Traits
+
+_TLS_FLAGS = ("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--ssl-cert-reqs", "--enable-ssl-refresh")
+_GUARDED_SINCE = {"/v1": (0,), "/v2": (0, 22), "/inference": (0, 22), "/cohere": (0, 27)}
+# Each may treat /v1/completions differently from chat, or the prompt differently from the output.
+_PLUGS = ("--middleware", "--logits-processors", "--watermark-config", "--skip-tokenizer-init")
+
+
+def why_not(launch: Launch, public: Endpoint, mode: str) -> str | None:
+    if mode != "act":
+        return f"{mode} mode changes nothing"
+    if launch.opaque:
+        return "vLLM's arguments cannot be seen, so it cannot be moved to a private socket"
+    if not public.listens:
+        return "a headless rank takes no requests"
+    if launch.get("--grpc"):
+        return "it speaks HTTP, and this server gRPC"
+    if launch.get("--data-parallel-multi-port-external-lb"):
+        return "this launch serves on several ports"
+    if launch.env.get("VLLM_USE_RUST_FRONTEND", "0").strip().lower() not in ("", "0", "false"):
+        return "the key check and the errors of vLLM's Rust front end are not known"
+    if not public.uds and public.port == 0:
+        return "port 0 names no port to own"
+    if launch.get("--ssl-keyfile") and not launch.get("--ssl-certfile"):
+        return "--ssl-keyfile is given without --ssl-certfile"
+    for flag in _TLS_FLAGS:
+        if launch.get(flag) and not can_change(launch, flag, None):
+            return f"{flag} cannot be taken away from vLLM"
+    return None
+
+
+def takes_socket_file(launch: Launch) -> bool:
+    return bool(launch.get("--uds")) or (launch.version is not None and launch.version >= (0, 10, 1))
+
+
+def moves(launch: Launch, address: str | int) -> list[Change]:
+    """The changes that put vLLM at `address`: a socket file, or a port on the loopback interface."""
+    place: dict[str, Value] = (
+        {"--uds": address} if isinstance(address, str) else {"--host": "127.0.0.1", "--port": address}
+    )
+    changes = [
+        Change(flag, launch.get(flag), value, "the shield owns the public address") for flag, value in place.items()
+    ]
+    changes += [
+        Change(flag, launch.get(flag), None, "the shield does the TLS") for flag in _TLS_FLAGS if launch.get(flag)
+    ]
+    name = "FORWARDED_ALLOW_IPS"
+    changes.append(Change(name, launch.get(name), "*", "vLLM learns the client's address from the shield"))
+    return [change for change in changes if change.old != change.new]
+
+
+def tls_of(launch: Launch) -> Tls | None:
+    def path(flag: str) -> str | None:
+        given = launch.text(flag)
+        return os.path.abspath(given) if given else None
+
+    certfile = path("--ssl-certfile")
+    if certfile is None:
+        return None
+    return Tls(
+        certfile=certfile,
+        keyfile=path("--ssl-keyfile"),
+        ca_certs=path("--ssl-ca-certs"),
+        cert_reqs=launch.integer("--ssl-cert-reqs") or 0,
+        ciphers=launch.text("--ssl-ciphers"),
+        refresh=bool(launch.get("--enable-ssl-refresh")),
+    )
+
+
+def config_for(launch: Launch, public: Endpoint, leftovers: tuple[str, ...]) -> Config:
+    keep_alive = launch.integer("VLLM_HTTP_TIMEOUT_KEEP_ALIVE")
+    keep_alive = 5 if keep_alive is None else max(keep_alive, 0)
+    # With the version unknown, only what every vLLM guards: vLLM checks the rest itself, as it does all.
+    version = launch.version or (0,)
+    return Config(
+        api_keys=public.api_keys,
+        guarded=tuple(prefix for prefix, since in _GUARDED_SINCE.items() if version >= since),
+        root_path=launch.text("--root-path") or "",
+        trusted_proxies=launch.env.get("FORWARDED_ALLOW_IPS", Config.trusted_proxies),
+        tls=tls_of(launch),
+        limits=Limits(idle_seconds=max(Limits.idle_seconds, keep_alive)),
+        upstream_idle_seconds=min(Config.upstream_idle_seconds, keep_alive / 2),
+        leftovers=leftovers,
+    )
+
+
+def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> Traits:
+    """`generation_config` is the file that --generation-config selects."""
+    override = launch.get("--override-generation-config")
+    override = override if isinstance(override, dict) else {}
+    defaults = {**generation_config, **override}
+    is_own_file = launch.text("--generation-config") not in (None, "auto", "vllm")
+    default, cap = defaults.get("max_new_tokens"), (defaults if is_own_file else override).get("max_new_tokens")
+    structured = launch.get("--structured-outputs-config")
+    return Traits(
+        token_ids=launch.assumed_version >= (0, 10, 2) and not any(map(launch.get, _PLUGS)),
+        reasoning_parser=bool(
+            launch.get("--reasoning-parser") or (isinstance(structured, dict) and structured.get("reasoning_parser"))
+        ),
+        tool_parser=bool(launch.get("--tool-call-parser")),
+        penalties=bool(defaults.get("presence_penalty") or defaults.get("frequency_penalty")),
+        default_max_tokens=default if isinstance(default, int) else None,
+        max_tokens_cap=cap if isinstance(cap, int) else None,
+    )
