@@ -1,6 +1,6 @@
 """What recovery remembers about one command. It outlives vguard, in the state folder."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from vguard.model.failure import Cause, Figures, Hint, Phase
 from vguard.model.launch import Change
@@ -22,7 +22,7 @@ class Step:
     changes: tuple[Change, ...]  # from the values that were in force before it
     lossy: tuple[str, ...] = ()  # the names among them that needed `--degrade all`
     hints: tuple[Hint, ...] = ()
-    figures: Figures = Figures()
+    figures: Figures = field(default_factory=Figures)
     proven: bool = False  # vLLM has served with it
 
 

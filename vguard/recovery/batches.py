@@ -89,7 +89,8 @@ def _draft_tokens(s: Situation) -> int:
 
 
 def _batch(s: Situation, wanted: int, gain: str) -> list[Move]:
-    new = max(wanted, _batch_floor(s))
+    # No step can be larger than every sequence at full length, and some models fail on a B that is.
+    new = max(min(wanted, s.sequences * (s.length or wanted)), _batch_floor(s))
     # A model that could not be read may be multimodal, and then a smaller B can make it hang or reject items.
     return s.move(BATCH, s.batch, new, gain, lossy=s.multimodal is not False) if new < s.batch else []
 

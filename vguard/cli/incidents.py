@@ -1,0 +1,58 @@
+"""`vguard incidents`: the failures that an instance has recorded."""
+
+import json
+from pathlib import Path
+
+import click
+
+from vguard.cli.incidents_view import incident_markdown, incident_table
+from vguard.cli.instances import choose, say, show
+from vguard.model.documents import SCHEMA, incident_document
+from vguard.model.exits import Refusal
+from vguard.model.status import Incident
+from vguard.settings import Settings
+from vguard.store import files, incidents
+
+
+@click.command("incidents")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.argument("wanted", metavar="[ID]", required=False)
+@click.pass_obj
+def command(settings: Settings, as_json: bool, wanted: str | None) -> None:
+    """List an instance's failures, or print one for a bug report.
+
+    ID is an incident's id, the start of one, or `last`. One incident is printed as Markdown.
+    """
+    as_json = as_json or settings.json
+    folder = choose(settings).folder
+    records = _load(folder)
+    if wanted is not None:
+        incident = _pick(records, wanted, folder)
+        show(json.dumps(incident_document(incident), indent=2) if as_json else incident_markdown(incident))
+    elif as_json:
+        show(json.dumps({"schema": SCHEMA, "incidents": [incident_document(each) for each in records]}, indent=2))
+    else:
+        show(incident_table(records, folder))
+
+
+def _load(folder: Path) -> list[Incident]:
+    try:
+        return incidents.load(folder, incidents.KEPT, lambda path, why: say(f"cannot read {path} ({why}); skipped"))
+    except PermissionError:
+        raise Refusal(f"the incidents in {folder} can be read only by the instance's owner and root") from None
+    except OSError as error:
+        raise Refusal(f"cannot read the incidents in {folder}: {files.describe(error)}") from None
+
+
+def _pick(records: list[Incident], wanted: str, folder: Path) -> Incident:
+    if not records:
+        raise Refusal(f"there are no incidents in {folder}")
+    if wanted == "last":
+        return records[-1]
+    matches = [each for each in records if each.id == wanted] or [
+        each for each in records if each.id.startswith(wanted)
+    ]
+    if len(matches) != 1:
+        how_many = f"{len(matches)} incidents have an id that starts with" if matches else "no incident has the id"
+        raise Refusal(f"{how_many} {wanted!r}; `vguard incidents` lists them, and `last` is the latest")
+    return matches[0]

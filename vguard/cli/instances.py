@@ -1,0 +1,89 @@
+"""Choosing the instance that `status`, `incidents`, `restart` and `reset` are about, and printing for them."""
+
+import os
+import sys
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from vguard.model.exits import USAGE, Refusal
+from vguard.model.text import printable
+from vguard.settings import Settings
+from vguard.store import places, survey
+from vguard.store.survey import Instance
+
+
+class NoInstance(Refusal):
+    def __init__(self, name: str | None, roots: list[Path], others: list[Instance]) -> None:
+        self.roots = roots
+        which = f"no instance named {name}" if name else "no instance"
+        there = f"; there is {_listing(others)}" if others else ""
+        super().__init__(f"{which} was found; looked in {', '.join(map(_described, roots))}{there}", USAGE)
+
+
+def choose(settings: Settings, *, to_change: bool = False) -> Instance:
+    """Raises NoInstance, or Refusal if a name is needed."""
+    if settings.state_dir:
+        first = Path(os.path.abspath(settings.state_dir))
+        roots = list(dict.fromkeys([first, places.SYSTEM_ROOT]))
+        found = survey.find([first], settings.name, {})
+        if not found:
+            found = survey.find(roots, settings.name, {})
+            if found and to_change and not settings.name:  # a mistyped folder must not restart some other server
+                raise NoInstance(None, [first], found)
+    else:
+        roots = survey.search_roots(os.environ)
+        found = survey.find(roots, settings.name, os.environ)
+    if not found:
+        raise NoInstance(settings.name, roots, survey.find(roots, None, os.environ) if settings.name else [])
+    # Ended instances pile up, and should not make a name necessary for the one that runs.
+    candidates = [instance for instance in found if instance.running] or found
+    if len(candidates) == 1:
+        return candidates[0]
+    if len({instance.folder.name for instance in candidates}) > 1:
+        raise Refusal(f"there are several instances: {_listing(found)}. Choose one: vguard --name NAME ...")
+    if candidates[0].running:
+        raise Refusal(f"there are several instances: {_listing(candidates)}. Choose one: vguard --state-dir DIR ...")
+    return max(candidates, key=lambda instance: instance.summary.started_at or 0)
+
+
+def _described(root: Path) -> str:
+    closed = os.path.isdir(root) and not os.access(root, os.R_OK | os.X_OK)
+    return f"{root} (not readable by this user)" if closed else str(root)
+
+
+def _listing(instances: Iterable[Instance]) -> str:
+    def name(instance: Instance) -> str:
+        return instance.folder.name if "@" in instance.folder.name else instance.summary.name
+
+    return ", ".join(f"{name(each)} ({each.summary.state}, in {each.folder.parent})" for each in instances)
+
+
+def local_time(epoch: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    try:
+        return datetime.fromtimestamp(epoch).astimezone().strftime(form)
+    except (OverflowError, OSError, ValueError):
+        return "unknown"
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))] if rows else []
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def wants_colour() -> bool:
+    terminal = sys.stdout is not None and sys.stdout.isatty()
+    return terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def show(text: str) -> None:
+    """On stdout, whatever its encoding."""
+    encoding = getattr(sys.stdout, "encoding", None) or "ascii"
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), color=wants_colour())
+
+
+def say(text: str) -> None:
+    click.echo(f"vguard: {printable(text)}", err=True)

@@ -1,0 +1,42 @@
+"""`vguard reset`: drop an instance's degraded settings."""
+
+import click
+
+from vguard.cli.instances import choose, say
+from vguard.model.exits import Refusal
+from vguard.recovery.history import reset
+from vguard.settings import Settings
+from vguard.store import control, files, lock, survey
+
+
+@click.command("reset")
+@click.pass_obj
+def command(settings: Settings) -> None:
+    """Drop an instance's degraded settings.
+
+    For the instance's owner and root. A vLLM that serves is left alone: the next start has the user's own
+    settings, and `vguard restart` brings that about at once. The incidents are kept.
+    """
+    instance = choose(settings, to_change=True)
+    try:
+        try:
+            say(control.order(instance.folder, "reset"))
+        except control.NobodyListens:
+            say(_reset_saved(instance))
+    except control.Declined as declined:
+        raise Refusal(f"{instance.summary.name} was not reset: {declined}") from None
+
+
+def _reset_saved(instance: survey.Instance) -> str:
+    try:
+        old = survey.reset_history(instance.folder, reset)
+    except lock.Held:
+        raise control.Declined("it runs on another host, or has only just started") from None
+    except PermissionError:
+        raise control.Declined(f"only its owner and root may do that, and {instance.folder} must be writable") from None
+    except OSError as error:
+        raise control.Declined(f"cannot write to {instance.folder} ({files.describe(error)})") from None
+    if not old.changes:
+        return f"{instance.summary.name} has no degraded settings ({instance.folder})"
+    dropped = ", ".join(change.name for change in old.changes)
+    return f"dropped {dropped} ({instance.folder}); the next start has your own settings"

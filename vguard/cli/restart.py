@@ -1,0 +1,30 @@
+"""`vguard restart`: have a running instance restart its vLLM."""
+
+import click
+
+from vguard.cli.instances import NoInstance, choose, say
+from vguard.model.exits import NOT_SERVING, Refusal
+from vguard.settings import Settings
+from vguard.store import control
+
+
+@click.command("restart")
+@click.pass_obj
+def command(settings: Settings) -> None:
+    """Restart an instance's vLLM. Requests in flight are cut.
+
+    For the instance's owner and root. It returns at once; `vguard status` shows when vLLM serves again.
+    """
+    try:
+        instance = choose(settings, to_change=True)
+    except NoInstance as nothing:
+        raise Refusal(str(nothing), NOT_SERVING) from None
+    name = instance.summary.name
+    try:
+        say(control.order(instance.folder, "restart"))
+    except control.NobodyListens:
+        if instance.running:
+            raise Refusal(f"{name} cannot be reached: it runs on another host, or has only just started") from None
+        raise Refusal(f"{name} is not running ({instance.folder}); start it with `vguard serve`", NOT_SERVING) from None
+    except control.Declined as declined:
+        raise Refusal(f"{name} was not restarted: {declined}") from None

@@ -1,0 +1,36 @@
+"""`vguard status`: how an instance is doing."""
+
+import json
+import sys
+import time
+
+import click
+
+from vguard.cli.instances import NoInstance, choose, say, show
+from vguard.cli.status_view import status_text
+from vguard.model.exits import NOT_SERVING, OK
+from vguard.settings import Settings
+from vguard.store.survey import blank_document
+
+
+@click.command("status")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.pass_obj
+def command(settings: Settings, as_json: bool) -> None:
+    """Show how a running or ended instance is doing.
+
+    The exit status is 0 if it is serving, else 3. With several instances, put --name before `status`.
+    """
+    as_json = as_json or settings.json
+    try:
+        instance = choose(settings)
+    except NoInstance as nothing:
+        say(str(nothing))
+        if as_json:
+            show(json.dumps(blank_document(settings.name or "", "stopped", str(nothing)) | {"folder": None}, indent=2))
+        sys.exit(NOT_SERVING)
+    if as_json:
+        show(json.dumps(instance.document | {"folder": str(instance.folder)}, indent=2))
+    else:
+        show(status_text(instance, time.time()))
+    sys.exit(OK if instance.summary.state == "serving" else NOT_SERVING)
