@@ -109,6 +109,19 @@ def reset(history: History) -> History:
     return History(fingerprint=history.fingerprint, served_at=history.served_at)
 
 
+def pardoned(history: History, failed_at: float) -> tuple[History, tuple[Change, ...]]:
+    """Forget the failure that was planned for at `failed_at`, since one request caused it. Also gives the undos."""
+    steps = history.steps
+    if steps and steps[-1].failure.time == failed_at:  # a later step may rest on an earlier one's floors
+        steps = steps[:-1]
+    forgiven = replace(
+        with_steps(history, steps),
+        failures=tuple(failure for failure in history.failures if failure.time != failed_at),
+        retries=tuple(retry for retry in history.retries if retry.time != failed_at),
+    )
+    return forgiven, differences(history, forgiven, "undone: one request caused the crash")
+
+
 def with_steps(history: History, steps: tuple[Step, ...]) -> History:
     """The remedies that go may be tried again."""
     gone = {step.remedy for step in history.steps} - {step.remedy for step in steps}

@@ -1,0 +1,69 @@
+"""A supervisor with no processes: it feeds failures to `plan` and keeps the history."""
+
+import shlex
+
+from vguard.launch.read import read_command, read_serve
+from vguard.model.facts import ModelFacts
+from vguard.model.failure import Cause, Diagnosis, Figures
+from vguard.model.gpu import Gpu
+from vguard.model.version import parse_version
+from vguard.recovery.history import resumed, served
+from vguard.recovery.plan import Context, plan
+
+GIB = 2**30
+TEXT = ModelFacts(multimodal=False, max_len=32768)
+VISION = ModelFacts(multimodal=True, max_len=32768)
+
+
+def gpu(used=0.9, fault=None, index=0):
+    return Gpu(index, f"GPU-{index}", "NVIDIA H100", 80 * GIB, int(80 * GIB * used), fault=fault)
+
+
+def launch_of(args="", version="0.35.0", env=None, opaque=False):
+    version = version and parse_version(version)
+    if opaque:
+        return read_command(["bash", "-c", "./start.sh"], env or {}, version)
+    return read_serve("vllm", ["/models/m", *shlex.split(args)], env or {}, version)
+
+
+class Story:
+    def __init__(self, args="", version="0.35.0", env=None, opaque=False, degrade="safe", model=TEXT, **context):
+        self.base = launch_of(args, version, env, opaque)
+        self.degrade, self.context, self.now = degrade, {"model": model, **context}, 1e9
+        self.history = resumed(None, self.base, degrade)[0]
+
+    @property
+    def launch(self):
+        return self.base.with_changes(self.history.changes)
+
+    @property
+    def degraded(self):
+        return {change.name: change.new for change in self.history.degraded}
+
+    def serve(self, seconds=30, **figures):
+        self.history = served(self.history, self.base, Figures(**figures), self.now)
+        self.now += seconds
+
+    def fail(self, cause, phase, hints=(), **figures):
+        self.now += 10
+        diagnosis = Diagnosis(Cause(cause), phase, "it failed", hints=frozenset(hints), figures=Figures(**figures))
+        self.plan = plan(diagnosis, self.base, self.history, Context(self.degrade, self.now, **self.context))
+        self.history = self.plan.history
+        return {step.name: step.new for step in self.plan.steps}
+
+    def crash(self, cause, *hints, after=30, **figures):
+        """Serve, then fail. Returns the steps taken, by name."""
+        self.serve(after, **figures)
+        return self.fail(cause, "serving", hints, **figures)
+
+    def fail_start(self, cause, *hints, **figures):
+        return self.fail(cause, "startup", hints, **figures)
+
+    def resume(self):
+        """vguard exits and is started again."""
+        self.history, line = resumed(self.history, self.base, self.degrade)
+        return line
+
+    @property
+    def outcome(self):
+        return self.plan.exit_status if self.plan.action == "give_up" else self.plan.action
