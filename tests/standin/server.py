@@ -109,7 +109,7 @@ class Server:
             ]
             self.end({"stderr": usage, "ends": "exit 2"})
         say(self.step.get("start_log", []))
-        listener = self.bind()
+        listener = self.listener = self.bind()
         while self.step.get("hold") and not (self.home / "released").exists():
             time.sleep(0.02)
         if "fail" in self.step:

@@ -21,8 +21,8 @@ def original_environment() -> dict[str, str]:
     except OSError:
         return env
     env.pop("LC_CTYPE", None)
-    env.update(os.fsdecode(entry).split("=", 1) for entry in entries if entry.startswith(b"LC_CTYPE="))
-    return env
+    given = [os.fsdecode(entry).partition("=") for entry in entries if entry.startswith(b"LC_CTYPE=")]
+    return env | {name: value for name, _, value in given}
 
 
 def prepare_serve(settings: Settings, words: Sequence[str], *, need_vllm: bool) -> tuple[Launch, Install]:
@@ -51,4 +51,6 @@ def vllm_version_text(settings: Settings) -> str:
 
 
 def _version(settings: Settings, install: Install) -> Version | None:
-    return parse_version(settings.vllm_version or install.version_text or "")
+    version = parse_version(settings.vllm_version or install.version_text or "")
+    # A build from a checkout without tags calls itself 0.1.dev123.
+    return version if version and version >= (0, 2) else None

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from vguard.cli.facts import gather_facts
+from vguard.engine.address import address_of
 from vguard.engine.outlet import Outlets
 from vguard.launch.endpoint import endpoint, instance_name
 from vguard.launch.install import Install
@@ -31,6 +32,7 @@ from vguard.supervisor.journal import Journal
 from vguard.supervisor.loop import Supervisor, stop_signals
 from vguard.supervisor.state import Policy
 
+AWAITED = ("port-in-use", "gpu-busy")  # the wait has a line of its own
 Say = Callable[[str], None]
 
 
@@ -81,7 +83,8 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
         if history != (saved or history) and settings.mode == "act":
             journal.save(history)
         gate = Gate(settings, install, None if facts.gpus is None else len(facts.gpus))
-        return await Supervisor(Policy(settings, base), history, facts.model, gate, journal, outlets).run()
+        policy = Policy(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)))
+        return await Supervisor(policy, history, facts.model, gate, journal, outlets).run()
 
     # The loop is left open, so that its signal handlers stay until the exit.
     return asyncio.new_event_loop().run_until_complete(run())
@@ -104,7 +107,7 @@ def _preflight(settings: Settings, launch: Launch, facts: Facts, has_served: boo
     findings = run_rules(launch, facts, settings.skip_check | ({"model-missing"} if has_served else set()))
     errors = [finding for finding in findings if finding.severity == "error"]
     for finding in findings:
-        if finding.severity != "note" and not (acts and finding in errors):
+        if finding.severity != "note" and not (acts and (finding in errors or finding.rule in AWAITED)):
             say(f"{finding.severity} [{finding.rule}]: {finding.message} {finding.remedy}")
     if errors and acts:
         lines = [f"error [{finding.rule}]: {finding.message} {finding.remedy}" for finding in errors]

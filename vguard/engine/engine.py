@@ -88,10 +88,11 @@ class Engine:
         except psutil.Error:
             return False
 
-    async def note_files(self, *, thorough: bool = False) -> None:
-        """Learn which files in /dev/shm are ours while the processes that use them can still be asked."""
+    async def note_files(self, *, thorough: bool = False) -> list[int]:
+        """Learn which files in /dev/shm are ours while their users can still be asked. Returns who was asked."""
         pids = [entry.pid for entry in self.tree.members(thorough=thorough)]
         await in_thread(lambda: self.tree.shm.note(pids, thorough=thorough))
+        return pids
 
     async def hear_out(self) -> None:
         """Give a traceback a moment to arrive."""

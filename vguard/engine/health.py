@@ -4,6 +4,7 @@ from enum import Enum
 
 import httpx
 
+from vguard.engine.address import address_of
 from vguard.model.launch import Endpoint
 
 TIMEOUT = 5.0
@@ -14,14 +15,6 @@ class Health(Enum):
     FAILING = "reports a dead engine"
     REFUSED = "refuses connections"
     UNCLEAR = "gives no clear answer"  # slow, busy or scaling: no sign of death
-
-
-def address_of(endpoint: Endpoint) -> str:
-    """Where to connect: a server that binds every address is asked over loopback."""
-    if endpoint.uds:
-        return f"unix:{endpoint.uds}"
-    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host or "", endpoint.host or "")
-    return f"{'https' if endpoint.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{endpoint.port}"
 
 
 def client_for(endpoint: Endpoint) -> httpx.AsyncClient:

@@ -81,17 +81,20 @@ class Tree:
             _, pid, status = report.split()
             self._note_end(int(pid), int(status))
         # Somebody killed the keeper. vLLM serves on, and is now vguard's own child.
-        self._warn("the keeper process was killed; vLLM is not affected")
         self._family.keeper = None
         while True:
             if self._reader.at_eof() or self._reader.exception():
-                self._writer.close()
-                self._keeper.poll()
-                with contextlib.suppress(OSError):
-                    self.members(thorough=True)
-                    await self._start_keeper({"members": self._family.born, "session": self.pid}, [])
+                await self._replace_keeper()
             self._reap_top()
             await asyncio.sleep(0.2)
+
+    async def _replace_keeper(self) -> None:
+        self._writer.close()
+        self._keeper.poll()
+        self.members(thorough=True)
+        with contextlib.suppress(OSError):  # tried again at the next turn
+            await self._start_keeper({"members": self._family.born, "session": self.pid}, [])
+            self._warn("the keeper process was killed and has been replaced; vLLM is not affected")
 
     def _reap_top(self) -> None:
         if self.exited.done():

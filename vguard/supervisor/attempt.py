@@ -40,7 +40,8 @@ class Attempt:
         self.engine = engine
         self.seen = Observations()
         self.witness = Witness(gpus)
-        self.address: str | None = None
+        self.began = time.time()
+        self.pids: set[int] = set()  # of the processes that it had as it came up
         self._watch = Watch(engine, settings, gpus, self.seen, clock, say, self._stuck, self._peer_lost)
         self._post = post
         self._watchers, self._start_watchers = Jobs(say), Jobs(say)
@@ -76,16 +77,18 @@ class Attempt:
         while True:
             await asyncio.sleep(1)
             self.witness.note()
-            await self.engine.note_files()
+            pids = await self.engine.note_files()
+            if not self.engine.has_served:
+                self.pids.update(pids)
 
     async def _watch_health(self) -> None:
         from vguard.supervisor.health_watch import until_dead, until_serving
 
         while True:  # only observe mode lives to see a second round
-            self.address = await until_serving(self._watch)
+            await until_serving(self._watch)
             if not self.engine.has_served:
                 await self._begin_serving()
-            self._post(Answered(self.engine.log.figures, self.address, time.time()))
+            self._post(Answered(self.engine.log.figures, time.time()))
             if self.engine.endpoint.unprobeable:
                 return
             self._post(Died(await until_dead(self._watch)))
@@ -94,7 +97,7 @@ class Attempt:
         from vguard.supervisor.gpu_watch import watch_gpus
         from vguard.supervisor.hang_watch import watch_hangs
 
-        await self.engine.note_files(thorough=True)
+        self.pids.update(await self.engine.note_files(thorough=True))
         self.witness.note()
         self.engine.has_served = True
         self.engine.log.mark_serving()
@@ -115,6 +118,8 @@ class Attempt:
             await self._kill(top_lives=scene.exit_status is None)
         if ended := kill or scene.exit_status is not None:
             await engine.drain()
+        if engine.log.is_up and not scene.hang:  # it may have served, and died, between two probes
+            scene = replace(scene, phase="serving")
         scene = await self.witness.complete(replace(scene, child_signals=signals))
         diagnosis = engine.log.diagnose(scene, ended=ended)
         if self._lost_peer and diagnosis.cause in (Cause.SILENT_DEATH, Cause.NONE):

@@ -31,7 +31,6 @@ class Answered:
     """vLLM has begun to serve."""
 
     figures: Figures
-    address: str | None  # None if it cannot be probed, and only seems to be up
     epoch: float
 
 
@@ -47,6 +46,7 @@ class Diagnosed:
     incident_id: str
     diagnosis: Diagnosis
     context: Context
+    pinned: tuple[str, ...] = ()  # the incidents, this one among them, that one request is now known to have caused
 
 
 @dataclass(frozen=True)
@@ -71,17 +71,7 @@ class ResetAsked:
     pass
 
 
-@dataclass(frozen=True)
-class Pinned:
-    """One request caused that incident, so the settings were not to blame."""
-
-    incident_id: str
-    detail: str
-
-
-Event = (
-    Tick | Looked | SpawnFailed | Answered | Died | Diagnosed | Cleared | StopAsked | RestartAsked | ResetAsked | Pinned
-)
+Event = Tick | Looked | SpawnFailed | Answered | Died | Diagnosed | Cleared | StopAsked | RestartAsked | ResetAsked
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import asyncio
 import time
 
-from vguard.engine.health import Health, address_of, ask_health
+from vguard.engine.address import address_of
+from vguard.engine.health import Health, ask_health
 from vguard.supervisor.watch import Watch
 
 STARTING_INTERVAL = 0.1
@@ -12,18 +13,16 @@ FAILURES_FOR_DEATH = 3
 SILENCE_FOR_UP = 30.0
 
 
-async def until_serving(watch: Watch) -> str | None:
-    """Returns the address that answered; None for a launch that cannot be probed."""
+async def until_serving(watch: Watch) -> None:
     engine = watch.engine
     if engine.endpoint.unprobeable:
-        await _until_seemingly_up(watch)
-        return None
+        return await _until_seemingly_up(watch)
     address = address_of(engine.endpoint)
     warned = False
     while True:
         if await ask_health(engine.client) is Health.WELL:
             if await engine.holds_socket():
-                return address
+                return None
             if not warned and await ask_health(engine.client) is Health.WELL:
                 watch.say(f"{address} is answered by a process that vguard did not start; that does not count")
                 warned = True
@@ -32,7 +31,7 @@ async def until_serving(watch: Watch) -> str | None:
 
 async def _until_seemingly_up(watch: Watch) -> None:
     engine = watch.engine
-    knows_socket = engine.endpoint.listens and not engine.launch.opaque
+    knows_socket = engine.endpoint.listens and bool(engine.endpoint.uds or engine.endpoint.port)
     while True:
         if knows_socket:
             if await engine.holds_socket():

@@ -72,9 +72,10 @@ class Journal:
 
     async def close(self) -> None:
         self._write("close", self.store.close)
-        waits = [asyncio.ensure_future(self._written.wait())]
-        waits += [asyncio.ensure_future(reporter.close()) for reporter in self._reporters]
-        await asyncio.wait(waits, timeout=CLOSE_PATIENCE)
+        closes = [reporter.close() for reporter in self._reporters]
+        await asyncio.wait(
+            [asyncio.gather(self._written.wait(), *closes, return_exceptions=True)], timeout=CLOSE_PATIENCE
+        )
 
     def save(self, history: History) -> None:
         self._write("history", partial(self.store.save_history, history))

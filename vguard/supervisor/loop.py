@@ -1,11 +1,13 @@
 """The one loop: it feeds events to the state machine and carries out what comes back."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import signal
 import time
 from collections import deque
+from dataclasses import replace
 from functools import partial
 
 from vguard.engine.engine import Engine
@@ -14,9 +16,11 @@ from vguard.engine.reaper import reap_orphans
 from vguard.engine.threads import in_thread
 from vguard.host.gpu_monitor import GpuMonitor
 from vguard.launch.endpoint import endpoint
+from vguard.launch.model_files import read_model
 from vguard.model import exits
 from vguard.model.facts import ModelFacts
 from vguard.model.failure import Cause, Diagnosis, Scene
+from vguard.model.gpu import Gpu
 from vguard.model.history import History
 from vguard.model.launch import Launch
 from vguard.model.status import Status
@@ -29,6 +33,7 @@ from vguard.supervisor.gate import Gate
 from vguard.supervisor.journal import Journal
 from vguard.supervisor.machine import advance, stop_schedule
 from vguard.supervisor.scene import Witness, fresh_gpus
+from vguard.supervisor.shield_glue import ShieldGlue
 from vguard.supervisor.state import Policy, State, Step
 from vguard.supervisor.tasks import Jobs
 from vguard.supervisor.watch import Observations
@@ -54,9 +59,10 @@ class Supervisor:
         self._jobs = Jobs(self._say)
         self._gpus = GpuMonitor(policy.base)
         self._clock = WatchClock(lambda: outlets.is_blocked)
+        self._shield = ShieldGlue(policy.settings, self._say)
         self._attempt: Attempt | None = None
         self._last_witness: Witness | None = None  # of the last start, if it served
-        self._scenes: dict[str, tuple[float, Scene]] = {}  # by incident, until it is recorded
+        self._findings: dict[str, tuple[float, tuple[Gpu, ...], tuple[str, ...]]] = {}  # until the incident is recorded
         self._progressed_at = time.time()
 
     def post(self, event: events.Event) -> None:
@@ -85,12 +91,15 @@ class Supervisor:
             self._attempt.stop_watching()
             await self._attempt.engine.close(spare=self._policy.observes)
         self._gpus.stop()
+        await self._shield.close()
         await self._journal.close()
         return self._state.outcome or exits.OK
 
     async def _handle(self, event: events.Event) -> None:
         self._clock()
-        self._state, actions = advance(self._policy, self._state, event, time.monotonic())
+        before = self._state
+        self._state, actions = advance(self._policy, before, event, time.monotonic())
+        self._tell_shield(before, self._state)
         for action in actions:
             try:
                 await self._perform(action)
@@ -101,6 +110,15 @@ class Supervisor:
         except Exception as error:
             self._say(f"a fault in vguard's status, which does not stop vLLM: {error!r}")
 
+    def _tell_shield(self, before: State, state: State) -> None:
+        if state.outcome is not None:
+            if before.outcome is None:
+                self._shield.stopping()
+        elif state.step is Step.SERVING and before.step is not Step.SERVING:
+            self._shield.serving()
+        elif before.step is Step.SERVING and state.step is not Step.SERVING:
+            self._shield.down()
+
     async def _perform(self, action: events.Action) -> None:
         attempt = self._attempt
         match action:
@@ -109,8 +127,7 @@ class Supervisor:
             case events.Save(history):
                 self._journal.save(history)
             case events.Record():
-                at, scene = self._scenes.pop(action.incident_id)
-                self._journal.record(action, at, scene.gpus, scene.hang.details if scene.hang else ())
+                self._journal.record(action, *self._findings.pop(action.incident_id))
             case events.Look(launch):
                 self._jobs.start("looking ahead", partial(self._look, launch))
             case events.Spawn(launch):
@@ -135,9 +152,8 @@ class Supervisor:
                 self._say(f"removed the stale socket {uds}")
             gpus = await fresh_gpus(self._gpus)
             obstacle = self._last_witness.unreleased(gpus) if self._last_witness else None
-            obstacle = obstacle or await in_thread(
-                partial(self._gate.obstacle, launch, gpus, self._state.history.has_served)
-            )
+            look = partial(self._gate.obstacle, launch, gpus, self._state.history.has_served, self._shield.owns_port)
+            obstacle = obstacle or await in_thread(look)
         finally:  # if the look itself fails, nothing is known against the start
             self._progressed_at = time.time()
             self.post(events.Looked(obstacle))
@@ -148,7 +164,7 @@ class Supervisor:
                 self.post(event)
 
         try:
-            engine = Engine(launch, self._outlets, self._say)
+            engine = Engine(await self._shield.place(launch), self._outlets, self._say)
             attempt = Attempt(engine, self._policy.settings, self._gpus, self._clock, self._say, post)
             await attempt.start()
         except Exception as error:
@@ -164,19 +180,34 @@ class Supervisor:
         at, key = time.time(), self._journal.new_id()
         scene = Scene("serving" if attempt.engine.has_served else "startup", death.exit_status, hang=death.hang)
         diagnosis = Diagnosis(Cause.SILENT_DEATH, scene.phase, death.reason)
-        private_ray = False
+        context = Context(self._policy.settings.degrade, at, stable_after=self._policy.settings.stable_after)
+        pin = None
         try:
             diagnosis, scene = await attempt.examine(scene, kill=kill)
-            private_ray = await in_thread(partial(self._gate.private_ray, attempt.engine.launch))
+            launch, pids = attempt.engine.launch, tuple(attempt.pids)
+            context = replace(
+                context, gpus=scene.gpus, idle_seconds=scene.idle_seconds, model=await self._model_facts()
+            )
+            context = replace(context, private_ray=await in_thread(partial(self._gate.private_ray, launch)))
+            diagnosis = await in_thread(partial(self._gate.second_opinion, diagnosis, launch, pids, attempt.began))
+            pin = await self._shield.crashed(diagnosis, key)
         except Exception as error:
             self._say(f"the diagnosis is incomplete: {error!r}")
-        self._scenes[key] = (at, scene)
-        context = Context(
-            self._policy.settings.degrade, time.time(), self._model, scene.gpus, scene.idle_seconds, private_ray
-        )
-        self.post(events.Diagnosed(key, diagnosis, context))
+        details = scene.hang.details if scene.hang else ()
+        if pin:
+            details += (pin.detail,)
+            for earlier in pin.incident_ids:
+                self._journal.add_detail(earlier, pin.detail)
+        self._findings[key] = (at, scene.gpus, details)
+        self.post(events.Diagnosed(key, diagnosis, context, pin.incident_ids if pin else ()))
         if kill:
             await self._clear(attempt, 0)
+
+    async def _model_facts(self) -> ModelFacts | None:
+        if self._model is None:  # vLLM may have downloaded it since preflight
+            with contextlib.suppress(Exception):
+                self._model = (await asyncio.wait_for(in_thread(partial(read_model, self._policy.base)), 2)).model
+        return self._model
 
     async def _clear(self, attempt: Attempt, patience: float) -> None:
         remains = None
@@ -209,11 +240,12 @@ class Supervisor:
             stage_since=seen.stage_since if state.step is Step.STARTING else None,
             progressed_at=seen.progressed_at or self._progressed_at,
             degraded=() if self._policy.observes else state.history.degraded,
-            fixes=base.changes,
+            fixes=(*base.changes, *state.history.pinned),
+            shield=self._shield.counts,
             gpus=self._gpus.gpus,
             hangs_unseen=seen.hangs_unseen,
             vllm_pid=attempt.engine.pid if attempt and state.step is not Step.ENDED else None,
             vllm_version=str(base.version) if base.version else None,
-            address=attempt.address if attempt else None,
+            address=self._policy.address,
             exit_status=state.outcome if state.step is Step.ENDED else None,
         )

@@ -13,7 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from vguard.model import exits
-from vguard.model.launch import Launch
+from vguard.model.failure import Cause
+from vguard.model.launch import Change, Launch
 from vguard.model.text import duration
 from vguard.recovery import history as histories
 from vguard.recovery.plan import Plan, plan
@@ -28,7 +29,6 @@ from vguard.supervisor.events import (
     Examine,
     Look,
     Looked,
-    Pinned,
     Record,
     ResetAsked,
     RestartAsked,
@@ -105,7 +105,8 @@ def _start_if_clear(policy: Policy, state: State, event: Looked, now: float) -> 
         problem = f"waited {duration(now - since)} for" if state.wait else "vLLM needs"
         problem = f"{problem} {obstacle.text} ({obstacle.cause}). {obstacle.advice}".strip()
         if obstacle.certain:
-            return _end(state, now, exits.TRY_LATER, problem)
+            hopeless = obstacle.cause is Cause.ENVIRONMENT and not state.history.has_served
+            return _end(state, now, exits.HOPELESS if hopeless else exits.TRY_LATER, problem)
         return _start(policy, state, now, [Say(f"starting all the same: {problem}")])
     reason = f"waiting for {obstacle.text}"
     quiet = wait is not None and now - wait.said < (5 if obstacle.text != wait.obstacle.text else WAIT_REMINDER)
@@ -133,12 +134,13 @@ def _serve(policy: Policy, state: State, event: Answered, now: float) -> Result:
     if state.step is Step.SERVING:
         return replace(state, down=False, reason="vLLM answers"), [Say("vLLM answers again")] if state.down else []
     degraded = ", degraded" if state.history.degraded and not policy.observes else ""
-    where = f"at {event.address}" if event.address else "unprobed"
+    where = f"at {policy.address}" if policy.address else "unprobed"
     actions: list[Action] = [Say(f"serving {where} after {duration(now - state.since)}{degraded}")]
     state = _enter(state, Step.SERVING, now, now + policy.settings.stable_after, reason="vLLM answers")
     if policy.observes:
         return state, actions
     history = histories.served(state.history, policy.base, event.figures, event.epoch)
+    actions += [Say(f"change {pin}") for pin in history.pinned if pin not in state.history.pinned]
     return replace(state, history=history), [*actions, Save(history)]
 
 
@@ -165,7 +167,25 @@ def _plan(policy: Policy, state: State, event: Diagnosed) -> Plan:
         return plan(event.diagnosis, policy.base, state.history, event.context)
     except Exception as error:  # a fault of ours must not keep vLLM down
         reason = f"restarting unchanged, as no remedy could be worked out: {error!r}"
-        return Plan(action="restart", reason=reason, history=state.history, steps=(), exit_status=exits.TRY_LATER)
+        return Plan("restart", reason, state.history)
+
+
+def _pardon(state: State, event: Diagnosed) -> tuple[State, Plan]:
+    """The settings were not to blame: give back what the same request's earlier crashes cost."""
+    history, steps = state.history, list[Change]()
+    refunded = [refund for refund in state.refunds if refund.incident_id in event.pinned]
+    for refund in reversed(refunded):
+        history, undone = histories.pardoned(history, refund.planned_at)
+        steps += undone
+    state = replace(
+        state,
+        spent=max(0, state.spent - len(refunded)),
+        streak=max(0, state.streak - len(refunded)),
+        refunds=tuple(refund for refund in state.refunds if refund not in refunded),
+    )
+    return state, Plan(
+        "restart", "one request caused it and is quarantined; no restart is spent", history, tuple(steps)
+    )
 
 
 def _tell_remedy(policy: Policy, state: State, event: Diagnosed, now: float) -> Result:
@@ -187,24 +207,24 @@ def _choose_remedy(policy: Policy, state: State, event: Diagnosed, now: float) -
         return _tell_remedy(policy, state, event, now)
     if not state.diagnosing:
         return state, []
-    chosen = _plan(policy, state, event)
+    state, chosen = _pardon(state, event) if event.pinned else (state, _plan(policy, state, event))
     budget = policy.settings.max_restarts
-    refund = Refund(event.incident_id, state.history, int(chosen.action == "restart"))
+    spends = chosen.action == "restart" and not event.pinned
     outcome, action = state.outcome, chosen.reason
     if outcome is None and chosen.action == "give_up":
         outcome = exits.TRY_LATER if state.history.has_served else chosen.exit_status
-    elif outcome is None and (budget == 0 or state.spent + refund.spent > budget):
+    elif outcome is None and (budget == 0 or state.spent + spends > budget):
         outcome = exits.TRY_LATER
-        action = f"{state.spent} restarts did not bring a stable server" if budget else "restarts are off"
-        action += f" (--max-restarts {budget})" + ("; the remedy is saved for the next start" if chosen.steps else "")
+        action = f"no restart is left of --max-restarts {budget}; {action}"
+    refunds = (*state.refunds[-7:], Refund(event.incident_id, event.context.now)) if spends else state.refunds
     state = replace(
         state,
         history=chosen.history,
         diagnosing=False,
         outcome=outcome,
         reason=f"{event.diagnosis.cause}: {action}",
-        spent=state.spent + refund.spent,
-        refunds=(*state.refunds[-3:], refund),
+        spent=state.spent + spends,
+        refunds=refunds,
     )
     record = Record(event.incident_id, event.diagnosis, action, chosen.steps, next_launch(policy, state))
     return state, [record, Save(state.history)]
@@ -221,26 +241,6 @@ def _after_clearing(policy: Policy, state: State, event: Cleared, now: float) ->
     line = f"restart {state.starts}" + (f" in {duration(pause)}" if pause else "")
     line += f" ({state.spent} of {policy.settings.max_restarts} spent)"
     return _enter(state, Step.WAITING, now, now + pause, streak=state.streak + 1), [Say(line)]
-
-
-def _refund(policy: Policy, state: State, event: Pinned, now: float) -> Result:
-    ids = [refund.incident_id for refund in state.refunds]
-    if event.incident_id not in ids:
-        return state, []
-    # The crashes since then came from finding the request out, so they go too.
-    first = ids.index(event.incident_id)
-    undone = state.refunds[first:]
-    line = f"{event.detail}; that crash spends no restart"
-    if undone[0].history.degraded != state.history.degraded:
-        line += ", and its changes are undone from the next start"
-    state = replace(
-        state,
-        history=undone[0].history,
-        spent=max(0, state.spent - sum(refund.spent for refund in undone)),
-        streak=max(0, state.streak - len(undone)),
-        refunds=state.refunds[:first],
-    )
-    return state, [Say(line), Save(state.history)]
 
 
 # Requests from outside
@@ -302,7 +302,7 @@ def _kill(state: State, why: str) -> Result:
 
 
 Handler = Callable[[Policy, State, Any, float], Result]
-_ALWAYS: dict[type, Handler] = {ResetAsked: _reset, Pinned: _refund}
+_ALWAYS: dict[type, Handler] = {ResetAsked: _reset}
 _ALIVE: dict[type, Handler] = {
     **_ALWAYS,
     Answered: _serve,

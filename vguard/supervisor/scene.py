@@ -65,7 +65,7 @@ class Witness:
         )
 
     def unreleased(self, gpus: tuple[Gpu, ...]) -> Obstacle | None:
-        """A GPU that this start filled and that has not emptied since. Any clear fall counts: the rest is a neighbour's."""
+        """A GPU that this start filled and that has not emptied. Any clear fall counts: the rest is a neighbour's."""
         for gpu in gpus:
             before, most = self._used_before.get(gpu.uuid), self._most_used.get(gpu.uuid)
             if before is None or most is None or gpu.used is None or most - before < 2 * NOTICEABLE:

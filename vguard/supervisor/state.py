@@ -23,6 +23,7 @@ class Step(Enum):
 class Policy:
     settings: Settings
     base: Launch  # the user's launch, with preflight's fixes
+    address: str | None = None  # None if it cannot be probed
 
     @property
     def observes(self) -> bool:
@@ -38,11 +39,10 @@ class Wait:
 
 @dataclass(frozen=True)
 class Refund:
-    """What to put back if an incident turns out to be the fault of one request."""
+    """A restart that was spent, in case its incident turns out to be the fault of one request."""
 
     incident_id: str
-    history: History
-    spent: int
+    planned_at: float
 
 
 @dataclass(frozen=True)
