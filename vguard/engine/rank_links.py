@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from vguard.launch.defaults import local_engines
 from vguard.model.launch import Launch
 
 ESTABLISHED = "01"
@@ -64,8 +65,7 @@ def find_meeting(launch: Launch) -> Meeting | None:
     if nodes > 1:
         store_port = launch.integer("--master-port") or MASTER_PORT
         return Meeting(not launch.integer("--node-rank"), store_port, handshake_port, nodes - 1)
-    local = launch.integer("--data-parallel-size-local")
-    if handshake_port and (headless or (local is not None and local < size)):
+    if handshake_port and (headless or local_engines(launch) < size):
         return Meeting(not headless, None, handshake_port)
     return None
 
@@ -80,6 +80,7 @@ class Peers:
     def __init__(self, meeting: Meeting, http_port: int | None) -> None:
         self._meeting, self._http_port = meeting, http_port
         self._looks = 0
+        self._admits = True
         self._met: dict[str, int] = {}  # host: the last look that saw it at the meeting
         self._present: dict[str, int] = {}  # host: looks in a row with its connections
         self.absent: dict[str, int] = {}  # every known peer: looks in a row without them
@@ -90,10 +91,12 @@ class Peers:
         working: dict[str, int] = {}
         for link in links:
             if self._meeting.is_at(link):
-                if not (has_served and self._meeting.leads) or self._looks == 1:
+                if self._admits:
                     self._met[link.host] = self._looks
             elif link.local_port != self._http_port:
                 working[link.host] = working.get(link.host, 0) + 1
+        # Only after the look, since all of a quick start can fall between two. A follower chooses whom it meets.
+        self._admits = not (has_served and self._meeting.leads)
         self._met = {host: look for host, look in self._met.items() if self._looks - look <= LOOKS_AFTER_MEETING}
         self._present = {host: self._present.get(host, 0) + 1 for host in self._met if working.get(host, 0) > 1}
         for host, looks in self._present.items():

@@ -63,7 +63,7 @@ def read_report(output: str) -> Report:
             try:
                 found = json.loads(line.removeprefix(ray_probe.MARK))
                 return Report(**{**found, "deaths": tuple(Death(**death) for death in found.get("deaths", ()))})
-            except (ValueError, TypeError):
+            except (ValueError, TypeError, AttributeError):
                 break
     return Report("other", "the probe ended without an answer")
 

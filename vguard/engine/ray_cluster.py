@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 
 from vguard.engine.ray_ask import Report, ask
-from vguard.launch.defaults import uses_ray, world_size
+from vguard.launch.defaults import local_engines, uses_ray, world_size
 from vguard.launch.install import Install
 from vguard.model.failure import Cause, Obstacle
 from vguard.model.launch import Launch
@@ -68,14 +68,9 @@ def temp_folder(launch: Launch) -> str:
 
 def gpus_needed(launch: Launch) -> int:
     """Every engine that this command starts reserves one GPU for each of its workers."""
-    engines = launch.integer("--data-parallel-size") or 1
-    if launch.text("--data-parallel-backend") != "ray":
-        local = launch.integer("--data-parallel-size-local")
-        if local is not None:
-            engines = local
-        elif launch.get("--data-parallel-rank") is not None:
-            engines = 1
-    return world_size(launch) * engines
+    if launch.text("--data-parallel-backend") == "ray":
+        return world_size(launch) * (launch.integer("--data-parallel-size") or 1)
+    return world_size(launch) * local_engines(launch)
 
 
 def judge(target: Target, report: Report, needed: int) -> Obstacle | None:
