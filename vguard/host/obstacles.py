@@ -109,11 +109,7 @@ def _neighbour(launch: Launch, gpu: Gpu) -> Obstacle | None:
         return None
     usable, free = gpu.used + gpu.free, gpu.free + gpu.preloaded
     wanted = usable * defaults.utilization(launch)
-    extensible = launch.assumed_version >= (0, 34) and not (
-        launch.switch("--enable-extensible-kv-cache") is False
-        or launch.get("--kv-cache-memory-bytes")
-        or launch.get("--num-gpu-blocks-override")
-    )
+    extensible = defaults.extensible_kv_cache(launch)
     # By default the extensible cache takes whatever is free, so only a large neighbour is worth a wait.
     takes_the_rest = extensible and launch.get("--gpu-memory-utilization") is None
     if free >= (wanted / 2 if takes_the_rest else wanted):

@@ -36,20 +36,19 @@ def vllm_version(launch: Launch, facts: Facts) -> Findings:
 def unknown_flag(launch: Launch, facts: Facts) -> Findings:
     for remark in launch.remarks:
         if remark.kind == "unknown-flag":
-            yield warning(remark.message, remark.remedy)
+            yield warning(f"{remark.message}.", remark.remedy)
 
 
 @rule(
     "bad-argument",
     "A value that vLLM cannot take (`image=4` where it wants JSON), an ambiguous prefix, or a stray word.",
-    local=False,
     error="vLLM rejects it whatever plugins it has.",
     warning="A plugin or another version may accept it.",
 )
 def bad_argument(launch: Launch, facts: Facts) -> Findings:
     for remark in launch.remarks:
         if remark.kind not in ("unknown-flag", "config-ignored", "config-file"):
-            yield failure(remark.message, remark.remedy, certain=remark.certain and launch.version_known)
+            yield failure(f"{remark.message}.", remark.remedy, certain=remark.certain and launch.version_known)
     share = launch.number("--gpu-memory-utilization")
     if share is not None and not 0 < share <= 1:
         yield failure(
@@ -74,7 +73,7 @@ def bad_argument(launch: Launch, facts: Facts) -> Findings:
 def config_file(launch: Launch, facts: Facts) -> Findings:
     for remark in launch.remarks:
         if remark.kind in ("config-ignored", "config-file"):
-            yield failure(remark.message, remark.remedy, certain=remark.certain)
+            yield failure(f"{remark.message}.", remark.remedy, certain=remark.certain)
 
 
 @rule(
@@ -100,7 +99,6 @@ def missing_file(launch: Launch, facts: Facts) -> Findings:
 @rule(
     "tool-parser",
     "Tool calling and reasoning need a parser that vLLM has.",
-    local=False,
     error="`--enable-auto-tool-choice` is given without `--tool-call-parser`.",
     warning="The installed vLLM has no parser of that name; a plugin may add it.",
     note="`--tool-call-parser` is given without `--enable-auto-tool-choice`.",

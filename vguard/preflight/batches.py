@@ -11,7 +11,6 @@ TOKENS, SEQUENCES = "--max-num-batched-tokens", "--max-num-seqs"
 @rule(
     "batched-tokens",
     "`--max-num-batched-tokens` is below `--max-model-len`.",
-    local=False,
     error="Chunked prefill is off: by flag from 0.11.1, on the V0 engine, or for an encoder-decoder model.",
     warning="Chunked prefill may be off. Or the model is multimodal, to 0.15, where a large item can hang the engine.",
     note="Otherwise: it is vLLM's default, and harmless.",
@@ -19,7 +18,7 @@ TOKENS, SEQUENCES = "--max-num-batched-tokens", "--max-num-seqs"
 def batched_tokens(launch: Launch, facts: Facts) -> Findings:
     model = facts.model or ModelFacts()
     given, longest = launch.integer(TOKENS), length(launch, facts)
-    tokens = given or defaults.default_batch(launch, facts.used_gpus)[0]
+    tokens = defaults.default_batch(launch, facts.used_gpus)[0]
     if longest is None:
         if given and launch.switch("--enable-chunked-prefill") is False:
             yield note(
@@ -90,7 +89,6 @@ def _takes_media(launch: Launch) -> bool:
 @rule(
     "batch-sequences",
     "`--max-num-batched-tokens` is below `--max-num-seqs`.",
-    local=False,
     error="Both are given. Or, to 0.11.0, the tokens are below every default of the sequences.",
     warning="One of the two is a default that depends on the GPU.",
 )
@@ -98,8 +96,7 @@ def batch_sequences(launch: Launch, facts: Facts) -> Findings:
     given_tokens, given_sequences = launch.integer(TOKENS), launch.integer(SEQUENCES)
     if not given_sequences and launch.assumed_version >= (0, 11, 1):
         return  # a defaulted count is cut down to the tokens
-    default_tokens, default_sequences = defaults.default_batch(launch, facts.used_gpus)
-    tokens, sequences = given_tokens or default_tokens, given_sequences or default_sequences
+    tokens, sequences = defaults.default_batch(launch, facts.used_gpus)
     if not 0 < tokens < sequences:
         return
     if not given_tokens and launch.switch("--enable-chunked-prefill") is False:

@@ -89,7 +89,7 @@ def _host_needs(launch: Launch, facts: Facts) -> dict[str, float]:
 
     backend = defaults.backend(launch, gpu_count(facts))
     workers = 1 if backend == "ray" else defaults.local_gpus_needed(launch)  # Ray's workers may be in another cgroup
-    engines = max(1, workers // defaults.world_size(launch))
+    engines = defaults.local_engines(launch)
     servers = launch.integer("--api-server-count") or 1
     processes = servers + engines + (workers if backend == "mp" else 0)
     v0 = launch.assumed_version < (0, 11) and launch.integer("VLLM_USE_V1") == 0

@@ -97,7 +97,7 @@ def _mamba_blocks(launch: Launch, facts: Facts, fit: Fit) -> Findings:
     group = max(1, min(shape.full_layers, shape.layers - shape.full_layers) // degree(launch, "pipeline"))
     block = max(1, 2 * shape.state_size * group // degree(launch, "tensor"))
     blocks = min(gpu.kv_cache.high for gpu in fit.gpus) // block
-    sequences = launch.integer("--max-num-seqs") or defaults.default_batch(launch, facts.used_gpus)[1]
+    sequences = defaults.default_batch(launch, facts.used_gpus)[1]
     if sequences > blocks:
         yield warning(
             f"Each of {sequences} sequences needs a Mamba cache block, but there is room for about {blocks} at most.",

@@ -56,7 +56,6 @@ def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
 @rule(
     "parallel-sizes",
     "Parallel settings that do not go together, or that the model does not support.",
-    local=False,
     error="`--nnodes` with Ray, or not dividing the workers; `--node-rank` out of range; TP not a multiple of "
     "`--decode-context-parallel-size`; expert parallelism on a dense model.",
     warning="The node settings before 0.35; pipeline parallelism on a model whose code does not declare it.",

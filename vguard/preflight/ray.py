@@ -5,7 +5,7 @@ from vguard.model.facts import Facts
 from vguard.model.launch import Change, Launch
 from vguard.preflight.rule import Findings, degree, failure, fix, gpu_count, note, plural, rule, warning
 
-GET, SUBMIT = "RAY_CGRAPH_get_timeout", "RAY_CGRAPH_submit_timeout"
+GET, SUBMIT = defaults.RAY_GET_TIMEOUT, defaults.RAY_SUBMIT_TIMEOUT
 ENOUGH = 300  # what vLLM itself chooses from 0.9.2
 
 
@@ -22,7 +22,7 @@ def ray_timeout(launch: Launch, facts: Facts) -> Findings:
     unparsable = [name for name in given if launch.integer(name) is None]
     on_ray = defaults.uses_ray(launch, gpu_count(facts))
     in_use = defaults.uses_compiled_graph(launch, gpu_count(facts))
-    possible = in_use or (on_ray and not launch.version_known)
+    possible = in_use or (on_ray and launch.version is None)
     for name in unparsable if possible or launch.opaque else ():
         yield failure(
             f"{name}={given[name]!r} is not a whole number of seconds, and Ray fails on it.",

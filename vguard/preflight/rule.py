@@ -17,14 +17,13 @@ class Rule:
     summary: str
     when: dict[Severity, str]  # each severity that it can give, and the condition
     check: Check
-    local: bool  # rests on this machine's files, devices or variables, which a wrapper command may replace
 
 
 def rule(
-    id: str, summary: str, *, local: bool = True, error: str = "", fix: str = "", warning: str = "", note: str = ""
+    id: str, summary: str, *, error: str = "", fix: str = "", warning: str = "", note: str = ""
 ) -> Callable[[Check], Rule]:
     when: dict[Severity, str] = {"error": error, "fix": fix, "warning": warning, "note": note}
-    return lambda check: Rule(id, summary, {severity: text for severity, text in when.items() if text}, check, local)
+    return lambda check: Rule(id, summary, {severity: text for severity, text in when.items() if text}, check)
 
 
 # The runner fills in the rule's id.

@@ -61,14 +61,6 @@ def run_rule(rule: Rule, launch: Launch, facts: Facts) -> list[Finding]:
         findings = list(rule.check(launch, facts))
     except Exception as error:  # a bug of ours must not stop a launch
         return [Finding(rule.id, "note", f"This check failed to run: {error!r}.", "Please report this as a bug.")]
-    doubtful = launch.opaque or (rule.local and _is_wrapped(launch))
-    gravest: Severity = "warning" if doubtful else "error"
+    # A script or a wrapper may give vLLM other variables, or another machine.
+    gravest: Severity = "warning" if launch.opaque else "error"
     return [replace(f, rule=rule.id, severity=gravest if f.severity == "error" else f.severity) for f in findings]
-
-
-def _is_wrapped(launch: Launch) -> bool:
-    """Whether a command such as `srun` or `docker run` stands before vLLM, which may then see another machine."""
-    program = launch.program
-    if len(program) <= 2 or program[0].rpartition("/")[2].startswith("python"):
-        return False
-    return not (program[0].rpartition("/")[2] == "uv" and not any(word.startswith("--") for word in program))

@@ -22,6 +22,8 @@ _NCCL_SEGMENT = 32 * MIB
 )
 def shm_size(launch: Launch, facts: Facts) -> Findings:
     backend = defaults.backend(launch, gpu_count(facts))
+    if backend is None and not launch.opaque and not launch.get("--distributed-executor-backend"):
+        backend = "mp"  # an old vLLM's choice, unless this node is short of GPUs
     workers, queues = _queues(launch, facts, backend)
     need = sum(count * each for count, each in queues) + _extras(launch, facts, workers)
     if not need:
@@ -65,7 +67,7 @@ def _queues(launch: Launch, facts: Facts, backend: str | None) -> tuple[int, lis
     workers = defaults.local_gpus_needed(launch) if backend == "mp" else min(world, gpu_count(facts) or world)
     if workers < 1:
         return 0, []  # a front end whose engines all run elsewhere
-    engines = max(1, workers // world)
+    engines = defaults.local_engines(launch) if backend == "mp" else 1
     kinds = (degree(launch, "tensor") > 1) + (degree(launch, "decode-context") > 1)
     groups = (kinds * max(1, workers // degree(launch, "tensor")), _GROUP_QUEUE)
     v0 = version < (0, 11) and launch.integer("VLLM_USE_V1") == 0

@@ -1,0 +1,62 @@
+import pytest
+
+from tests.preflight import LLAMA_8B, VISION, found, gpus, severity
+
+SHORT = "--max-num-batched-tokens 512 --max-model-len 1024"
+OFF = f"--no-enable-chunked-prefill {SHORT}"
+V0 = {"VLLM_USE_V1": "0"}
+
+
+def test_a_short_batch_without_chunking_is_refused_with_each_way_out():
+    (finding,) = found("batched-tokens", OFF)
+    assert finding.severity == "error"
+    for way in ("--max-num-batched-tokens 1024", "--max-model-len 512", "remove --no-enable-chunked-prefill"):
+        assert way in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("args", "version", "env", "config", "expected"),
+    [
+        (SHORT, "0.35.0", {}, None, "note"),
+        (OFF, "0.11.1", {}, None, "error"),
+        (OFF, "0.11.0", {}, None, "note"),  # V1 overrides the switch
+        (OFF, "0.99.0", {}, None, "warning"),
+        (OFF, None, {}, None, "warning"),
+        (f"{OFF} --enable-chunked-prefill", "0.35.0", {}, None, "note"),
+        (f"{OFF} --max-model-len 512", "0.35.0", {}, None, None),
+        ("--no-enable-chunked-prefill --max-model-len 100000", "0.35.0", {}, None, None),  # vLLM raises the default
+        ("--no-enable-chunked-prefill --max-num-batched-tokens 512", "0.35.0", {}, None, "note"),
+        ("--no-enable-chunked-prefill --max-num-batched-tokens 512", "0.35.0", {}, LLAMA_8B, "error"),
+        (f"{OFF} --max-model-len auto", "0.35.0", {}, LLAMA_8B, "error"),
+        (f"{OFF} --max-model-len auto --hf-overrides.x 1", "0.35.0", {}, LLAMA_8B, "warning"),
+        (SHORT, "0.9.0", V0, None, "error"),
+        (f"{SHORT} --enable-chunked-prefill", "0.9.0", V0, None, "note"),
+        (f"{SHORT} --max-model-len 65536", "0.9.0", V0, None, "note"),  # V0 chunks long contexts by itself
+        (SHORT, "0.35.0", V0, None, "note"),
+        (f"{SHORT} --kv-cache-dtype fp8", "0.8.1", {}, None, "warning"),
+        (SHORT, "0.15.0", {}, VISION, "warning"),
+        (SHORT, "0.16.0", {}, VISION, "note"),
+        ("", "0.10.2", {}, VISION, "warning"),
+        (f"{SHORT} --limit-mm-per-prompt.image 0", "0.15.0", {}, VISION, "note"),
+        ("", "0.10.2", {}, LLAMA_8B, None),
+        (SHORT, "0.35.0", {}, {"model_type": "whisper", "is_encoder_decoder": True}, "error"),
+        (SHORT, "0.35.0", {}, {"model_type": "xlm-roberta"}, "warning"),
+    ],
+)
+def test_batched_tokens(args, version, env, config, expected):
+    assert severity("batched-tokens", args, version, env, config=config) == expected
+
+
+@pytest.mark.parametrize(
+    ("args", "version", "expected"),
+    [
+        ("--max-num-batched-tokens 64 --max-num-seqs 65", "0.35.0", "error"),
+        ("--max-num-batched-tokens 64 --max-num-seqs 64", "0.35.0", None),
+        ("--max-num-batched-tokens 64", "0.11.1", None),
+        ("--max-num-batched-tokens 64", "0.11.0", "error"),
+        ("--max-num-batched-tokens 512", "0.11.0", "warning"),
+        ("--max-num-seqs 10000", "0.35.0", "warning"),
+    ],
+)
+def test_batch_sequences(args, version, expected):
+    assert severity("batch-sequences", args, version, **gpus()) == expected

@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.preflight import GIB, LLAMA_8B, MIB, VISION, checked, facts_for, gpus, launch
+from tests.support import ROOT, shared_file
+from vguard.cli.check_view import check_document, check_text
+from vguard.cli.facts import gather_facts
+from vguard.launch.install import inspect_install
+from vguard.launch.read import read_command, read_serve
+from vguard.model.facts import Facts, Support
+from vguard.model.version import NEWEST
+from vguard.preflight.fit import summarize
+from vguard.preflight.rule import rule
+from vguard.preflight.run import rule_ids, run_rule, run_rules
+
+TWO_ERRORS = "-tp 2 --enable-auto-tool-choice"
+SMALL_SHM = Facts(shm_free=64 * MIB)
+
+
+def errors(findings):
+    return {finding.rule for finding in findings if finding.severity == "error"}
+
+
+def test_every_refusal_can_be_skipped():
+    subject = launch(TWO_ERRORS)
+    assert errors(run_rules(subject, SMALL_SHM)) == {"shm-size", "tool-parser"}
+    assert errors(run_rules(subject, SMALL_SHM, frozenset({"shm-size"}))) == {"tool-parser"}
+    assert run_rules(subject, SMALL_SHM, frozenset({"all"})) == []
+
+
+def test_rule_ids_are_unique():
+    assert len(set(rule_ids())) == len(rule_ids())
+
+
+def test_a_rule_that_crashes_gives_a_note():
+    broken = rule("broken", "")(lambda launch, facts: 1 / 0)
+    (finding,) = run_rule(broken, launch(), Facts())
+    assert (finding.rule, finding.severity) == ("broken", "note")
+    assert "ZeroDivisionError" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("program", "refused"),
+    [
+        ("vllm serve", {"shm-size", "tool-parser"}),
+        ("uv run vllm serve", {"shm-size", "tool-parser"}),
+        ("python3 -m vllm.entrypoints.openai.api_server --model", {"shm-size", "tool-parser"}),
+        ("srun vllm serve", set()),
+    ],
+)
+def test_this_hosts_facts_refuse_only_a_vllm_that_runs_on_it(program, refused):
+    subject = read_command(f"{program} m {TWO_ERRORS}".split(), {}, NEWEST)
+    assert errors(run_rules(subject, SMALL_SHM)) == refused
+
+
+def test_an_opaque_launch_is_never_refused():
+    subject = read_command(["bash", "-c", "./start.sh"], {"VLLM_PORT": "x", "RAY_CGRAPH_get_timeout": "x"}, NEWEST)
+    findings = checked(subject, SMALL_SHM)
+    assert {f.rule for f in findings if f.severity != "note"} == {"vllm-port", "ray-timeout"}
+    assert not errors(findings)
+
+
+def test_published_commands_are_read_right_and_never_refused(tmp_path):
+    lines = shared_file("cases/published-commands.jsonl").read_text().splitlines()
+    install = inspect_install([str(tmp_path / "absent"), "serve"], {})
+    host = {"shm_free": 512 * GIB, "memory_limit": 2048 * GIB, "support": Support(True, True), **gpus(64, 192)}
+    wrong = []
+    for case in map(json.loads, lines):
+        subject = read_serve("vllm", case["argv"], {"HOME": str(tmp_path), **case["env"]}, NEWEST)
+        # The CPU platform spares a look at this machine's GPUs, which `host` replaces.
+        on_cpu = replace(subject, env={**subject.env, "VLLM_TARGET_DEVICE": "cpu"})
+        findings = checked(subject, replace(gather_facts(on_cpu, install, timeout=60), platform="cuda", **host))
+        read = check_document(subject, findings, None, str)["launch"]
+        if errors(findings) or {key: read[key] for key in case["expect"]} != case["expect"]:
+            wrong.append((case["argv"], read, [f for f in findings if f.severity == "error"]))
+    assert lines
+    assert not wrong
+
+
+NUMBERS = st.sampled_from(["-1", "0", "1", "2", "3", "8", "0.5", "nan", "inf", "1e400", "99999999999", "x"])
+SIZED = (
+    "-tp -pp -dp -dpl -dcp -pcp --nnodes --node-rank --max-model-len --max-num-seqs --max-num-batched-tokens --port "
+    "--gpu-memory-utilization --cpu-offload-gb --kv-cache-memory-bytes --mm-processor-cache-gb --api-server-count"
+)
+SWITCHES = "-ep|--no-enable-chunked-prefill|--mm-processor-cache-type shm|--distributed-executor-backend ray|-q awq"
+
+
+@settings(max_examples=300)
+@given(
+    sizes=st.dictionaries(st.sampled_from(SIZED.split()), NUMBERS, max_size=4),
+    switches=st.lists(st.sampled_from(SWITCHES.split("|")), max_size=2),
+    version=st.sampled_from(["0.8.1", "0.11.0", "0.20.0", "0.35.0", "1.0.0", None]),
+    config=st.sampled_from([LLAMA_8B, VISION, {"n_head": 7}]),
+    cards=st.integers(0, 4),
+)
+def test_no_arguments_crash_a_rule_or_the_report(sizes, switches, version, config, cards):
+    subject = launch(" ".join([*(f"{flag}={value}" for flag, value in sizes.items()), *switches]), version)
+    host = {"shm_free": 64 * MIB, "memory_limit": GIB, "open_files": (8, 8), **gpus(cards, 24)}
+    facts = facts_for(subject, config, weights_gib=15, **host)
+    findings, fit = checked(subject, facts), summarize(subject, facts)
+    document = json.loads(json.dumps(check_document(subject, findings, fit, str), allow_nan=False))
+    assert len(document["findings"]) == len(findings)
+    assert ("vLLM would fail" in check_text(subject, findings, fit, str, 80)) == bool(errors(findings))
+
+
+def test_the_rule_reference_is_fresh():
+    page = subprocess.run([sys.executable, ROOT / "scripts/gen_rules_doc.py", "-"], capture_output=True, check=True)
+    assert page.stdout == (ROOT / "docs/rules.md").read_bytes(), "run scripts/gen_rules_doc.py"
