@@ -14,7 +14,8 @@ from tests.support import wait_for
 from vguard.engine.rank_links import LOOKS_AFTER_MEETING, Link, Meeting, Peers, find_meeting, read_links
 from vguard.launch.read import read_serve
 from vguard.model.version import NEWEST
-from vguard.supervisor.rank_watch import outlive_leader
+from vguard.supervisor.rank_watch import Narrator, outlive_leader
+from vguard.supervisor.watch import Observations, Watch
 
 HTTP, STORE, HANDSHAKE = 8000, 29501, 29550
 LEADER, FOLLOWER = Meeting(True, STORE, None, 2), Meeting(False, STORE, None, 2)
@@ -161,3 +162,20 @@ def test_the_tether_outlasts_a_closed_connection_but_not_a_closed_store():
             store.close()
 
     assert "no longer listens" in tether_verdict(attend)
+
+
+@pytest.mark.parametrize(("meeting", "whom"), [(FOLLOWER, "the leading rank"), (LEADER, "the other ranks")])
+def test_a_rank_says_whom_it_waits_for_and_whom_it_has_joined(meeting, whom):
+    lines, now = [], 0
+    watch = Watch(None, None, None, Observations(), lambda: now, lines.append, None, None)
+    narrator = Narrator(watch, meeting)
+    while now <= 130:
+        narrator.tell(set(), alone=True)
+        now += 1
+    assert lines == [f"waiting for {whom}: no connection on port 29501 yet"]
+    assert watch.seen.awaits == (None if meeting.leads else whom)
+
+    for now in (500, 1000):  # noqa: B007
+        narrator.tell({"10.0.0.1"}, alone=False)
+    assert lines[1:] == [f"joined {narrator.other} at 10.0.0.1; if it goes, this rank restarts too"]
+    assert watch.seen.awaits is None

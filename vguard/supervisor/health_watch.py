@@ -36,8 +36,8 @@ async def _until_seemingly_up(watch: Watch) -> None:
         if knows_socket:
             if await engine.holds_socket():
                 return
-        # A follower rank logs no last line of its start. It just falls silent.
-        elif engine.log.is_up or time.monotonic() - engine.log.last_output > SILENCE_FOR_UP:
+        # A follower rank logs no last line of its start. It just falls silent, as it does while it has no leader.
+        elif engine.log.is_up or (not watch.seen.awaits and time.monotonic() - engine.log.last_output > SILENCE_FOR_UP):
             return
         await asyncio.sleep(0.5)
 

@@ -6,7 +6,8 @@ The leader watches every other rank and each of those watches the leader, so one
 import asyncio
 import errno
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Set
 from functools import partial
 
 from vguard.engine.rank_links import Link, Meeting, Peers, find_meeting, read_links
@@ -14,34 +15,60 @@ from vguard.engine.threads import in_thread
 from vguard.supervisor.watch import Watch
 
 INTERVAL = 1.0
+REMINDER = 120.0
 KEEPALIVE_SECONDS = 10
 KEEPALIVE_COUNT = 30  # five minutes of silence, which is as long as vLLM waits for a step
 
 
-async def watch_rank(watch: Watch, interval: float = INTERVAL) -> None:
+async def watch_rank(watch: Watch) -> None:
     engine = watch.engine
     meeting = find_meeting(engine.launch)
     if meeting is None:
         return
     peers = Peers(meeting, engine.endpoint.port if engine.endpoint.listens else None)
-    announced: set[str] = set()
+    narrator = Narrator(watch, meeting)
     tether: asyncio.Task[str] | None = None
     try:
         while not (tether and tether.done()):
             has_served = engine.has_served
             links = await in_thread(partial(read_links, [process.pid for process in engine.processes()]))
-            if links is not None:
-                if host := peers.look(links, has_served):
-                    watch.dead(f"the connections to {_role(meeting)} at {host} have closed")
-                    return
-                _announce(watch.say, meeting, peers, announced)
-                if tether is None and (store := _leader_store(meeting, links)):
-                    tether = asyncio.create_task(outlive_leader(store.host, store.port))
-            await asyncio.sleep(interval)
+            if links is not None and (host := peers.look(links, has_served)):
+                watch.dead(f"the connections to {narrator.other} at {host} have closed")
+                return
+            narrator.tell(peers.absent.keys(), alone=links == [] and not has_served)
+            if tether is None and (store := _leader_store(meeting, links or [])):
+                tether = asyncio.create_task(outlive_leader(store.host, store.port))
+            await asyncio.sleep(INTERVAL)
         watch.dead(tether.result())
     finally:
+        watch.seen.awaits = None
         if tether:
             tether.cancel()
+
+
+class Narrator:
+    """Says whom a rank waits for and whom it has joined. vLLM is silent about both."""
+
+    def __init__(self, watch: Watch, meeting: Meeting) -> None:
+        self._watch, self._meeting = watch, meeting
+        self.other = "the rank" if meeting.leads else "the leading rank"
+        self._joined: set[str] = set()
+        self._said = watch.clock()
+
+    def tell(self, peers: Set[str], alone: bool) -> None:
+        watch, meeting = self._watch, self._meeting
+        for host in sorted(peers - self._joined):
+            watch.say(f"joined {self.other} at {host}; if it goes, this rank restarts too")
+        self._joined |= peers
+        watch.seen.awaits = self.other if alone and not meeting.leads else None
+        if watch.seen.awaits:
+            watch.seen.progressed_at = time.time()  # vLLM bounds this wait itself, so systemd need not
+        if not alone:
+            self._said = watch.clock()
+        elif watch.clock() - self._said >= REMINDER:
+            self._said = watch.clock()
+            whom = "the other ranks" if meeting.leads else self.other
+            watch.say(f"waiting for {whom}: no connection on port {meeting.store_port or meeting.handshake_port} yet")
 
 
 async def outlive_leader(host: str, port: int, count: int = KEEPALIVE_COUNT, seconds: int = KEEPALIVE_SECONDS) -> str:
@@ -80,13 +107,3 @@ async def outlive_leader(host: str, port: int, count: int = KEEPALIVE_COUNT, sec
 
 def _leader_store(meeting: Meeting, links: list[Link]) -> Link | None:
     return None if meeting.leads else next((link for link in links if link.port == meeting.store_port), None)
-
-
-def _role(meeting: Meeting) -> str:
-    return "the rank" if meeting.leads else "the leading rank"
-
-
-def _announce(say: Callable[[str], None], meeting: Meeting, peers: Peers, announced: set[str]) -> None:
-    for host in peers.absent.keys() - announced:
-        announced.add(host)
-        say(f"joined {_role(meeting)} at {host}; if it goes, this rank restarts too")
