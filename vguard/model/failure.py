@@ -71,6 +71,7 @@ class Figures:
     item_tokens: int | None = None  # the multimodal item that is larger than a batch
     item_modality: str | None = None
     items_found: int | None = None  # how many items of that modality fitted a prompt
+    encoder_tokens: int | None = None  # the encoder budget, which only a multimodal model logs
 
 
 @dataclass(frozen=True)
