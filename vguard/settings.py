@@ -229,6 +229,7 @@ class Settings:
     )
     webhook: str | None = _option(None, _url, "URL", "off", "Gets each incident, recovery and give-up as JSON.")
     shield: bool = _option(False, _switch, None, "off", "Own the serving port and carry requests across restarts.")
+    standby: bool = _option(False, _switch, None, "off", "Keep an interpreter with vLLM imported for the next start.")
     json: bool = _option(False, _switch, None, "off", "Print JSON from check, explain, status and incidents.")
 
 
@@ -269,7 +270,7 @@ def _from_file(path: str) -> Iterator[_Given]:
     from vguard.yamlfile import YamlError, read_yaml
 
     try:
-        entries = read_yaml(path, pipe_ok=True).entries
+        entries = read_yaml(path, ours=True).entries
     except YamlError as error:
         raise Refusal(f"settings file: {error}") from None
     by_key = {option.key: option for option in OPTIONS}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import click
+from click.shell_completion import CompletionItem
 
 from vguard.cli.prepare import original_environment
 from vguard.launch.install import find_vllm
@@ -19,6 +20,11 @@ class Verbatim(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.params["words"] = tuple(args)
         return []
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        from vguard.cli.completion import complete_vllm_word
+
+        return complete_vllm_word(ctx, incomplete)
 
 
 def become(settings: Settings, command: Sequence[str], env: Mapping[str, str]) -> NoReturn:

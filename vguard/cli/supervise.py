@@ -11,6 +11,7 @@ from typing import NoReturn
 from vguard.cli.facts import gather_facts
 from vguard.engine.address import address_of
 from vguard.engine.outlet import Outlets
+from vguard.engine.standby import Standby
 from vguard.launch.endpoint import endpoint, instance_name
 from vguard.launch.install import Install
 from vguard.launch.secrets import Scrubber
@@ -84,7 +85,8 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
             journal.save(history)
         gate = Gate(settings, install, None if facts.gpus is None else len(facts.gpus))
         policy = Policy(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)))
-        return await Supervisor(policy, history, facts.model, gate, journal, outlets).run()
+        standby = Standby(install, outlets, say) if settings.standby and settings.mode == "act" else None
+        return await Supervisor(policy, history, facts.model, gate, journal, outlets, standby).run()
 
     # The loop is left open, so that its signal handlers stay until the exit.
     return asyncio.new_event_loop().run_until_complete(run())
@@ -100,8 +102,6 @@ def _preflight(settings: Settings, launch: Launch, facts: Facts, has_served: boo
     """The launch with its fixes. Raises Refusal if it cannot work."""
     if launch.opaque:
         say("vLLM's arguments cannot be seen in this command: only variables are checked and used as remedies")
-    if unprobeable := endpoint(launch).unprobeable:
-        say(f"this launch is watched by its processes alone: {unprobeable}")
     acts = settings.mode == "act"
     # A model that has served is waited for.
     findings = run_rules(launch, facts, settings.skip_check | ({"model-missing"} if has_served else set()))

@@ -27,21 +27,25 @@ LONGEST_DRAIN = 2.0  # a process outside the tree may hold the pipes
 
 
 class Engine:
-    def __init__(self, launch: Launch, outlets: Outlets, warn: Callable[[str], None]) -> None:
+    def __init__(self, launch: Launch, tree: Tree, pump: Pump, warn: Callable[[str], None]) -> None:
         self.launch = launch
         self.endpoint = endpoint(launch)
         self.has_served = False
-        self.tree = Tree(warn)
+        self.tree = tree
         self.log = LiveLog(warn)
-        self._pump = Pump(outlets, self.log)
+        self._pump = pump
         self._processes: dict[tuple[int, int], psutil.Process] = {}
+        pump.start(self.log)
 
-    async def start(self) -> None:
+    @classmethod
+    async def start(cls, launch: Launch, outlets: Outlets, warn: Callable[[str], None]) -> "Engine":
         """Raises OSError if the command cannot be run."""
+        engine = cls(launch, Tree(warn), Pump(outlets), warn)
         try:
-            await self.tree.start(command_line(self.launch), environment(self.launch), self._pump.inlets)
+            await engine.tree.start(command_line(launch), environment(launch), engine._pump.inlets)
         finally:
-            self._pump.close_inlets()
+            engine._pump.close_inlets()
+        return engine
 
     @property
     def pid(self) -> int:

@@ -42,6 +42,8 @@ def main() -> None:
     family = Family(os.getpid(), order.get("members"), order.get("session"))
     if "command" in order:
         _report(link, _spawn(order["command"], order["env"], order["output"], defaults))
+        for fd in order["handed"]:
+            os.close(fd)
 
     # Unlike select, poll takes descriptors of any number.
     poll = select.poll()

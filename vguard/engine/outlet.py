@@ -21,6 +21,7 @@ class Outlet:
         self._lines_due = 0.0
         self._mid_line = False
         self.written = 0
+        self.is_behind = False  # vLLM writes faster than vguard reads its log, and so may be waiting for vguard
         threading.Thread(target=self._run, name=f"outlet-{fd}", daemon=True).start()
 
     @property
@@ -105,7 +106,7 @@ class Outlets:
 
     @property
     def is_blocked(self) -> bool:
-        return self.out.is_full or self.err.is_full
+        return any(outlet.is_full or outlet.is_behind for outlet in (self.out, self.err))
 
     def flush(self, patience: float = 2.0, limit: float = 10.0) -> None:
         """Wait for the readers, while they take something every `patience` seconds."""

@@ -10,6 +10,7 @@ from vguard.engine.outlet import Outlet, Outlets
 from vguard.model.failure import Cause, Diagnosis, Figures, Scene
 
 CHUNK = 2**18
+NEARLY_FULL_PIPE = 2**15
 LAST_WORDS = 2 * 2**20  # more than a pipe holds
 
 
@@ -80,20 +81,23 @@ class LiveLog:
 
 
 class Pump:
-    def __init__(self, outlets: Outlets, log: LiveLog) -> None:
-        self._log = log
+    def __init__(self, outlets: Outlets) -> None:
         self._ending = False
         self._threads: list[threading.Thread] = []
-        out = self._open(outlets.out, 0)
         # Where stdout and stderr are one file, one pipe keeps their order.
-        self.inlets = (out, out if outlets.err is outlets.out else self._open(outlets.err, 1))
+        self._pipes = {outlet: os.pipe() for outlet in dict.fromkeys((outlets.out, outlets.err))}
+        self.inlets = (self._pipes[outlets.out][1], self._pipes[outlets.err][1])
 
-    def _open(self, outlet: Outlet, stream: int) -> int:
-        reader, writer = os.pipe()
-        thread = threading.Thread(target=self._copy, args=(reader, outlet, stream), name="pump", daemon=True)
-        self._threads.append(thread)
-        thread.start()
-        return writer
+    def start(self, log: LiveLog) -> None:
+        for stream, (outlet, (reader, _)) in enumerate(self._pipes.items()):
+            thread = threading.Thread(target=self._copy, args=(reader, outlet, log, stream), name="pump", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
+    def discard(self) -> None:
+        """Instead of `start`."""
+        for reader, _ in self._pipes.values():
+            os.close(reader)
 
     def close_inlets(self) -> None:
         """Once vLLM has its copies: the pipes end when the last of its processes does."""
@@ -108,12 +112,14 @@ class Pump:
     def is_done(self) -> bool:
         return not any(thread.is_alive() for thread in self._threads)
 
-    def _copy(self, reader: int, outlet: Outlet, stream: int) -> None:
+    def _copy(self, reader: int, outlet: Outlet, log: LiveLog, stream: int) -> None:
         overdraft = LAST_WORDS
         with open(reader, "rb", buffering=0) as pipe:
             while chunk := pipe.read(CHUNK):
                 outlet.put(chunk)
-                self._log.feed(chunk, stream)
+                outlet.is_behind = len(chunk) >= NEARLY_FULL_PIPE
+                log.feed(chunk, stream)
+                outlet.is_behind = False
                 while not outlet.wait_for_room(0 if self._ending and overdraft > 0 else 0.1):
                     if self._ending and overdraft > 0:
                         overdraft -= len(chunk)

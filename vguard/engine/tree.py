@@ -42,10 +42,12 @@ class Tree:
         self._family = procfs.Family(None)
         self._listener: asyncio.Task[None] | None = None
 
-    async def start(self, command: Sequence[str], env: Mapping[str, str], output: tuple[int, int]) -> None:
-        """Raises OSError if the command cannot be run."""
-        order = {"command": list(command), "env": dict(env), "output": list(output)}
-        await self._start_keeper(order, [*output, *inherited_descriptors()])
+    async def start(
+        self, command: Sequence[str], env: Mapping[str, str], output: tuple[int, int], handed: Sequence[int] = ()
+    ) -> None:
+        """Raises OSError if the command cannot be run. It inherits the descriptors `handed`."""
+        order = {"command": list(command), "env": dict(env), "output": list(output), "handed": list(handed)}
+        await self._start_keeper(order, [*output, *handed, *inherited_descriptors()])
         self._family.keeper = self._keeper.pid
         word, _, number = (await self._read_report()).partition(" ")
         if word != "started":

@@ -40,6 +40,7 @@ class Attempt:
         self.engine = engine
         self.seen = Observations()
         self.witness = Witness(gpus)
+        self.from_standby = False
         self.began = time.time()
         self.pids: set[int] = set()  # of the processes that it had as it came up
         self._watch = Watch(engine, settings, gpus, self.seen, clock, say, self._stuck, self._peer_lost)
@@ -47,13 +48,10 @@ class Attempt:
         self._watchers, self._start_watchers = Jobs(say), Jobs(say)
         self._lost_peer: str | None = None
 
-    async def start(self) -> None:
-        await self.engine.start()
+    def watch(self) -> None:
         self.engine.tree.exited.add_done_callback(
             lambda done: self._post(Died(f"vLLM {describe_exit(done.result())}", exit_status=done.result()))
         )
-
-    def watch(self) -> None:
         from vguard.supervisor.rank_watch import watch_rank
         from vguard.supervisor.start_watch import watch_start
 

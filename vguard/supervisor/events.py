@@ -47,6 +47,7 @@ class Diagnosed:
     diagnosis: Diagnosis
     context: Context
     pinned: tuple[str, ...] = ()  # the incidents, this one among them, that one request is now known to have caused
+    from_standby: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Notices when vLLM begins to serve, and when `/health` says that its engine is dead."""
 
 import asyncio
+import contextlib
+import os
 import time
+from collections.abc import Iterator
 
 from vguard.engine.address import address_of
 from vguard.engine.health import Health, ask_health
+from vguard.supervisor.death_policy import DeathJudge
 from vguard.supervisor.watch import Watch
 
 STARTING_INTERVAL = 0.1
-CALM_INTERVAL = 5  # seconds between probes with no sign of trouble; each one is a line in vLLM's access log
-FAILURES_FOR_DEATH = 3
+MOST_WATCHED = 128  # the oldest processes, a descriptor each
 SILENCE_FOR_UP = 30.0
 
 
@@ -43,23 +46,37 @@ async def _until_seemingly_up(watch: Watch) -> None:
 
 
 async def until_dead(watch: Watch) -> str:
-    """Returns why the engine is taken for dead. A lost process or a fatal line only brings the next probe forward."""
+    """Returns why the engine is taken for dead."""
     engine = watch.engine
-    failures = calm = 0
-    alarms, pids = engine.log.alarms, {process.pid for process in engine.processes()}
-    while True:
-        await asyncio.sleep(1)
-        before, pids = pids, {process.pid for process in engine.processes()}
-        if alarms != engine.log.alarms or before - pids:
-            alarms, calm = engine.log.alarms, -FAILURES_FOR_DEATH
-        calm += 1
-        if not failures and 0 < calm < CALM_INTERVAL:
-            continue
-        calm = min(calm, 0)
-        health = await ask_health(engine.client)
-        if health is Health.WELL:
-            failures = 0
-        elif health is Health.REFUSED or (health is Health.FAILING and await engine.holds_socket()):
-            failures += 1
-        if failures == FAILURES_FOR_DEATH:
-            return f"vLLM {health.value}"
+    judge = DeathJudge(engine.log.alarms, time.monotonic())
+    with _losses([process.pid for process in engine.processes()]) as lost:
+        while True:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(lost.wait(), judge.pause(time.monotonic()))
+            judge.saw(time.monotonic(), engine.log.alarms, lost.is_set())
+            lost.clear()
+            if judge.is_due(time.monotonic()):
+                health = await ask_health(engine.client)
+                if health is Health.FAILING and not await engine.holds_socket():
+                    health = Health.UNCLEAR
+                if judge.is_dead(time.monotonic(), health):
+                    return f"vLLM {health.value}"
+
+
+@contextlib.contextmanager
+def _losses(pids: list[int]) -> Iterator[asyncio.Event]:
+    """An event that is set the moment one of these processes ends. Never, on a kernel before 5.3."""
+    loop, lost = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_end(fd: int) -> None:
+        loop.remove_reader(fd)
+        lost.set()
+
+    with contextlib.ExitStack() as stack:
+        for pid in pids[:MOST_WATCHED]:
+            with contextlib.suppress(OSError, AttributeError):
+                fd = os.pidfd_open(pid)
+                stack.callback(os.close, fd)
+                stack.callback(loop.remove_reader, fd)
+                loop.add_reader(fd, on_end, fd)
+        yield lost

@@ -13,6 +13,7 @@ from functools import partial
 from vguard.engine.engine import Engine
 from vguard.engine.outlet import Outlets
 from vguard.engine.reaper import reap_orphans
+from vguard.engine.standby import Standby
 from vguard.engine.threads import in_thread
 from vguard.host.gpu_monitor import GpuMonitor
 from vguard.launch.endpoint import endpoint
@@ -49,7 +50,14 @@ def stop_signals() -> list[signal.Signals]:
 
 class Supervisor:
     def __init__(
-        self, policy: Policy, history: History, model: ModelFacts | None, gate: Gate, journal: Journal, outlets: Outlets
+        self,
+        policy: Policy,
+        history: History,
+        model: ModelFacts | None,
+        gate: Gate,
+        journal: Journal,
+        outlets: Outlets,
+        standby: Standby | None,
     ) -> None:
         self._policy, self._model, self._gate, self._journal, self._outlets = policy, model, gate, journal, outlets
         self._say = journal.say
@@ -60,6 +68,7 @@ class Supervisor:
         self._gpus = GpuMonitor(policy.base)
         self._clock = WatchClock(lambda: outlets.is_blocked)
         self._shield = ShieldGlue(policy.settings, self._say)
+        self._standby = standby
         self._attempt: Attempt | None = None
         self._last_witness: Witness | None = None  # of the last start, if it served
         self._findings: dict[str, tuple[float, tuple[Gpu, ...], tuple[str, ...]]] = {}  # until the incident is recorded
@@ -91,6 +100,8 @@ class Supervisor:
             self._attempt.stop_watching()
             await self._attempt.engine.close(spare=self._policy.observes)
         self._gpus.stop()
+        if self._standby:
+            await self._standby.close()
         await self._shield.close()
         await self._journal.close()
         return self._state.outcome or exits.OK
@@ -99,7 +110,7 @@ class Supervisor:
         self._clock()
         before = self._state
         self._state, actions = advance(self._policy, before, event, time.monotonic())
-        self._tell_shield(before, self._state)
+        self._tell_companions(before, self._state)
         for action in actions:
             try:
                 await self._perform(action)
@@ -110,12 +121,14 @@ class Supervisor:
         except Exception as error:
             self._say(f"a fault in vguard's status, which does not stop vLLM: {error!r}")
 
-    def _tell_shield(self, before: State, state: State) -> None:
+    def _tell_companions(self, before: State, state: State) -> None:
         if state.outcome is not None:
             if before.outcome is None:
                 self._shield.stopping()
         elif state.step is Step.SERVING and before.step is not Step.SERVING:
             self._shield.serving()
+            if self._standby and self._attempt:
+                self._jobs.start("the standby", partial(self._standby.prepare, self._attempt.engine.launch))
         elif before.step is Step.SERVING and state.step is not Step.SERVING:
             self._shield.down()
 
@@ -164,16 +177,20 @@ class Supervisor:
                 self.post(event)
 
         try:
-            engine = Engine(await self._shield.place(launch), self._outlets, self._say)
-            attempt = Attempt(engine, self._policy.settings, self._gpus, self._clock, self._say, post)
-            await attempt.start()
+            launch = await self._shield.place(launch)
+            spare = await self._standby.take(launch) if self._standby else None
+            if spare:
+                engine = Engine(launch, spare.tree, spare.pump, self._say)
+            else:
+                engine = await Engine.start(launch, self._outlets, self._say)
         except Exception as error:
             missing = isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EACCES, errno.ENOEXEC)
             reason = f"cannot run {launch.program[0]}: {getattr(error, 'strerror', None) or error}"
             reason += ". Check the path and its #! line" if missing else ""
             self._events.appendleft(events.SpawnFailed(reason, exits.NOT_FOUND if missing else exits.TRY_LATER))
             return
-        self._attempt = attempt
+        attempt = self._attempt = Attempt(engine, self._policy.settings, self._gpus, self._clock, self._say, post)
+        attempt.from_standby = spare is not None
         attempt.watch()
 
     async def _examine(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
@@ -199,7 +216,7 @@ class Supervisor:
             for earlier in pin.incident_ids:
                 self._journal.add_detail(earlier, pin.detail)
         self._findings[key] = (at, scene.gpus, details)
-        self.post(events.Diagnosed(key, diagnosis, context, pin.incident_ids if pin else ()))
+        self.post(events.Diagnosed(key, diagnosis, context, pin.incident_ids if pin else (), attempt.from_standby))
         if kill:
             await self._clear(attempt, 0)
 

@@ -45,6 +45,7 @@ from vguard.supervisor.state import Policy, Refund, State, Step, Wait
 LONGEST_BACK_OFF = 60.0
 LOOK_INTERVAL = 1.0
 WAIT_REMINDER = 30.0
+WAIT_NEWS = 3.0  # figures such as free memory may change at every look
 TOP_PROCESS_TURN = 2.0  # vLLM ignores a stop sent to its top process alone while a stream is open
 AFTER_DRAIN = 5.0
 
@@ -98,24 +99,25 @@ def _start_if_clear(policy: Policy, state: State, event: Looked, now: float) -> 
         return _start(policy, state, now, [])
     if policy.observes:
         return _start(policy, state, now, [Say(f"observe: would wait for {obstacle.text}")])
-    wait = state.wait if state.wait and state.wait.obstacle.cause == obstacle.cause else None
-    # Two obstacles that take turns must not wait for ever, so the time counts from the first.
-    since = state.wait.since if state.wait else now
-    if now - since >= obstacle.patience:
-        problem = f"waited {duration(now - since)} for" if state.wait else "vLLM needs"
+    wait = replace(state.wait, since={obstacle.cause: now, **state.wait.since})
+    waited = now - wait.since[obstacle.cause]
+    if waited >= obstacle.patience:
+        problem = f"waited {duration(waited)} for" if waited else "vLLM needs"
         problem = f"{problem} {obstacle.text} ({obstacle.cause}). {obstacle.advice}".strip()
         if obstacle.certain:
             hopeless = obstacle.cause is Cause.ENVIRONMENT and not state.history.has_served
             return _end(state, now, exits.HOPELESS if hopeless else exits.TRY_LATER, problem)
         return _start(policy, state, now, [Say(f"starting all the same: {problem}")])
     reason = f"waiting for {obstacle.text}"
-    quiet = wait is not None and now - wait.said < (5 if obstacle.text != wait.obstacle.text else WAIT_REMINDER)
-    state = replace(state, due=now + LOOK_INTERVAL, reason=reason, wait=wait if quiet else Wait(obstacle, since, now))
-    return state, [] if quiet else [Say(f"{reason}; up to {duration(since + obstacle.patience - now)} more")]
+    state = replace(state, due=now + LOOK_INTERVAL, reason=reason, wait=wait)
+    if now - wait.said < (WAIT_REMINDER if obstacle.text == wait.text else WAIT_NEWS):
+        return state, []
+    state = replace(state, wait=replace(wait, text=obstacle.text, said=now))
+    return state, [Say(f"{reason}; up to {duration(obstacle.patience - waited)} more")]
 
 
 def _start(policy: Policy, state: State, now: float, actions: list[Action]) -> Result:
-    state = _enter(state, Step.STARTING, now, starts=state.starts + 1, wait=None, reason="starting vLLM")
+    state = _enter(state, Step.STARTING, now, starts=state.starts + 1, wait=Wait(), reason="starting vLLM")
     return state, [*actions, Spawn(next_launch(policy, state))]
 
 
@@ -163,6 +165,9 @@ def _examine(policy: Policy, state: State, event: Died, now: float) -> Result:
 
 
 def _plan(policy: Policy, state: State, event: Diagnosed) -> Plan:
+    if event.from_standby and event.diagnosis.phase == "startup":
+        # No new standby is made until vLLM serves, so this happens once.
+        return Plan("wait", "the standby may be to blame, so the next start is cold and unchanged", state.history)
     try:
         return plan(event.diagnosis, policy.base, state.history, event.context)
     except Exception as error:  # a fault of ours must not keep vLLM down

@@ -1,9 +1,11 @@
 """Where the supervisor stands, and the fixed facts that it decides by."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from vguard.model.failure import Obstacle
+from vguard.model.failure import Cause
 from vguard.model.history import History
 from vguard.model.launch import Launch
 from vguard.model.status import State as PublicState
@@ -32,9 +34,10 @@ class Policy:
 
 @dataclass(frozen=True)
 class Wait:
-    obstacle: Obstacle
-    since: float
-    said: float
+    text: str = ""  # as last said
+    said: float = -math.inf
+    # When each kind of obstacle was first met. It is kept, so that two which take turns cannot wait for ever.
+    since: Mapping[Cause, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class State:
     starts: int = 0
     spent: int = 0  # restarts that count against the budget
     streak: int = 0  # failures since the last stable period, for the back-off
-    wait: Wait | None = None
+    wait: Wait = field(default_factory=Wait)
     refunds: tuple[Refund, ...] = ()
     diagnosing: bool = False
     down: bool = False  # observe mode: the engine is dead, and left alone

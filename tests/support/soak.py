@@ -1,0 +1,166 @@
+"""Random faults, signals and stops at random moments against the stand-in, with the promises checked after each."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.standin.endings import ENGINE_BUG, GPU_OOM
+from tests.support import free_port, is_running, wait_for
+
+OPTIONS = ("--max-restarts", "1000", "--stable-after", "0.01", "--stop-timeout", "3", "--hang-timeout", "4")
+DAMAGE = {"engine": 5, "worker": 4, "server": 5, "traceback": 4, "term": 2, "health": 1, "freeze": 0.5, "restart": 2}
+HARMLESS = {"sigusr1": 1, "pause": 1, "keeper": 1, "chatter": 1, "daemon": 1, "reset": 1}
+STOPS = {"SIGTERM": 1, "SIGINT": 1, "twice": 1, "SIGKILL": 1}
+
+
+def own_processes(pid):
+    """vguard, its keeper and its NVML reader: all but vLLM's tree."""
+    guard = psutil.Process(pid)
+    return [guard, *guard.children()]
+
+
+def proportional_memory(pid):
+    return sum(process.memory_full_info().pss for process in own_processes(pid))
+
+
+class Soak:
+    """The first half has no stops, so that one vguard lives long enough to show a leak."""
+
+    def __init__(self, guard, standin, seed):
+        self.guard, self.standin, self.random = guard, standin, random.Random(seed)
+        self.port = free_port()
+        self.done = Counter()
+        self.memory = []  # of each settled moment in the first half
+        standin.script({"daemon": True, "plugin": "chatter", "lines": GPU_OOM["log"]})
+
+    def run(self, count):
+        self.launch()
+        self.settle()
+        while (done := self.done.total()) < count:
+            kinds = {**DAMAGE, **HARMLESS, **(STOPS if done >= count / 2 else {})}
+            kind = self.pick(kinds)
+            if kind in HARMLESS:
+                self.harmless(kind)
+            elif kind in STOPS:
+                self.stop(kind)
+            else:
+                self.damage(kind)
+                if self.random.random() < 0.4:  # another, in the middle of the recovery
+                    time.sleep(self.random.uniform(0, 0.5))
+                    kind = self.pick(
+                        {key: kinds[key] for key in ("engine", "server", "restart", *STOPS) if key in kinds}
+                    )
+                    (self.stop if kind in STOPS else self.damage)(kind)
+            self.settle()
+            if done < count / 2:
+                self.memory.append(proportional_memory(self.running.pid))
+        self.stop("SIGTERM", again=False)
+        assert not [path for path in self.guard.state_dir.rglob("*") if path.name.startswith(".")]
+
+    def pick(self, weights):
+        [kind] = self.random.choices(list(weights), list(weights.values()))
+        self.done[kind] += 1
+        return kind
+
+    def launch(self):
+        self.running = self.guard.serve("-tp", "2", options=OPTIONS, port=self.port)
+        self.damages, self.doomed, self.descriptors = 0, None, None
+        # Until vguard has its handlers, a signal ends it as it would any program.
+        self.first_start = len(self.standin.starts)
+        self.standin.wait_for_start(self.first_start + 1)
+
+    def living(self, pid):
+        return next((process for process in self.standin.living() if process.pid == pid), None)
+
+    def damage(self, kind):
+        start = self.standin.starts[-1]
+        pid = {"engine": start["children"][0], "freeze": start["children"][0], "worker": start["children"][1]}
+        victim = self.living(pid.get(kind, start["pid"]))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if kind == "restart":
+                assert self.guard.run("restart").returncode == 0
+                return
+            if victim is None:
+                return
+            self.damages, self.doomed = self.damages + 1, start["pid"]
+            if kind in ("traceback", "health"):
+                ending = self.random.choice([GPU_OOM, ENGINE_BUG])
+                self.standin.crash({**ending, "ends": "never" if kind == "health" else "exit 0"})
+            else:
+                victim.send_signal({"term": signal.SIGTERM, "freeze": signal.SIGSTOP}.get(kind, signal.SIGKILL))
+
+    def harmless(self, kind):
+        start = self.standin.starts[-1]
+        top = self.living(start["pid"])
+        if kind == "sigusr1":
+            self.running.process.send_signal(signal.SIGUSR1)
+        elif kind == "pause":
+            self.running.process.send_signal(signal.SIGSTOP)
+            time.sleep(self.random.uniform(0, 0.5))
+            self.running.process.send_signal(signal.SIGCONT)
+        elif kind == "keeper" and top.ppid() != self.running.pid:
+            said = len(self.running.said("keeper process"))
+            top.parent().kill()
+            self.running.wait_for_line("keeper process", said + 1)
+        elif kind == "chatter":
+            self.running.client.get("/say", headers={"Connection": "close"})
+        elif kind == "daemon" and (daemon := self.living(start["children"][-1])):
+            daemon.kill()
+        elif kind == "reset":
+            assert self.guard.run("reset").returncode == 0
+        self.settle()
+        assert self.standin.starts[-1] == start, f"{kind} cost a healthy engine its life"
+
+    def stop(self, kind, again=True):
+        process, tree = self.running.process, self.running.tree()
+        for name in ("SIGTERM", "SIGINT") if kind == "twice" else (kind,):
+            process.send_signal(signal.Signals[name])
+        assert self.running.wait() == (-signal.SIGKILL if kind == "SIGKILL" else 0), self.running.stderr[-2000:]
+        if kind != "SIGKILL":
+            assert self.standin.living() == []
+        wait_for(lambda: not any(map(is_running, tree)) and not self.standin.living(), "every process to end")
+        self.check_files(self.standin.starts)
+        if again:
+            self.launch()
+
+    def settle(self):
+        """Until one healthy start serves, and nothing is left of the others."""
+
+        def serves():
+            start = self.standin.starts[-1]
+            status = self.guard.state_dir / str(self.port) / "status.json"
+            with contextlib.suppress(httpx.HTTPError, OSError):
+                text = status.read_text()
+                shown = '"state": "serving"' in text and f'"vllm_pid": {start["pid"]}' in text
+                return start["pid"] != self.doomed and shown and self.ask() and self.standin.starts[-1] == start
+
+        self.running.wait_until(serves, "a healthy start")
+        *old, current = self.standin.starts
+        assert {process.pid for process in self.standin.living()} <= {current["pid"], *current["children"]}
+        self.check_files(old[-5:])
+        assert len(self.running.said("vguard: cause:")) <= self.damages, "a healthy engine was restarted"
+        assert not self.running.said("does not stop vLLM"), self.running.said("does not stop vLLM")
+        guard = psutil.Process(self.running.pid)
+        # A probe, a write of the status and the watch on each process come and go.
+        self.descriptors = self.descriptors or guard.num_fds() + 10
+        wait_for(lambda: guard.num_fds() <= self.descriptors, "descriptors to be closed", 10)
+        wait_for(lambda: len(guard.children()) <= 4, "children to be reaped", 10)
+
+    def ask(self):
+        body = {"max_tokens": 1}
+        return self.running.client.post(
+            "/v1/completions", json=body, timeout=1, headers={"Connection": "close"}
+        ).is_success
+
+    def check_files(self, starts):
+        paths = [path for start in starts for path in start["shm_files"]]
+        wait_for(
+            lambda: not any(map(os.path.exists, paths)), f"the removal of {[p for p in paths if Path(p).exists()]}", 10
+        )
