@@ -104,13 +104,14 @@ def test_the_summary_of_a_fit():
     assert fit.weights == 15 * GIB
     assert fit.tokens == pytest.approx((50.6 * 8192, 55.4 * 8192), abs=1)
     assert fit.concurrency == pytest.approx((50.6, 55.4), abs=0.01)
+    assert fit.longest == (131072, 131072)
     assert fit.smallest_tensor_size == 1
 
 
 def test_weights_beyond_the_gpus_are_refused_with_the_size_that_would_do():
     (finding,) = found("weights-fit", config=LLAMA_70B, weights_gib=131, **gpus(1, 80))
     assert finding.severity == "error"
-    assert "--tensor-parallel-size 4" in finding.remedy
+    assert "size 2, perhaps with a shorter --max-model-len, or --tensor-parallel-size 4." in finding.remedy
 
 
 @pytest.mark.parametrize(

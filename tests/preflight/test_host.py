@@ -122,6 +122,7 @@ def test_a_faulted_gpu():
 )
 def test_only_what_must_be_a_path_can_be_missing(model, missing):
     assert (model_obstacle(launch(model=model)) is not None) == missing
+    assert model_obstacle(launch("--hf-config-path org/name", model=model)) is None
 
 
 @pytest.mark.parametrize(

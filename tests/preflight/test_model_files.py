@@ -81,11 +81,18 @@ def test_weights_as_they_will_be_in_memory(tmp_path, args, dtype, gib, refusable
 
 @pytest.mark.parametrize("indexed", [True, False])
 def test_other_copies_of_the_weights_are_not_counted(tmp_path, indexed):
-    copies = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "model.safetensors"], 16 * GIB)
+    copies = dict.fromkeys(
+        ["consolidated.safetensors", "pytorch_model.bin", "model.safetensors", "m-1-of-1.safetensors"], 16 * GIB
+    )
     write_model(tmp_path, files={**SHARDS, **copies})
     if indexed:
         write_index(tmp_path, 32 * GIB)
     assert read_model(launch(model=tmp_path)).model.weights.size == 16 * GIB
+
+
+def test_weights_of_unstated_width_are_never_certain(tmp_path):
+    weights = read_model(launch(model=write_model(tmp_path, files={"pytorch_model.bin": GIB}))).model.weights
+    assert (weights.size, weights.least) == (GIB, None)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +156,7 @@ def test_crlf_and_indentation_read_as_a_clean_file(tmp_path):
     [
         (b"", "not valid JSON at line 1"),
         (b'{\n"a": 1,\n]', "not valid JSON at line 3"),
+        (b'{"text_config": {"num_attention_heads": "32"}}', "num_attention_heads in quotes"),
         (b"[]", "does not hold a JSON object"),
         (b"\xef\xbb\xbf{}", "byte order mark"),
         (b'{"a": "\xe9"}', "not UTF-8"),

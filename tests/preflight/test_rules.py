@@ -185,6 +185,8 @@ def stored(method):
         ("disk-space", "", {"download": Download("/c", GIB, None)}, "note"),
         ("model-files", "", {"download": Download("/c", GIB, None, offline=True)}, "warning"),
         ("model-files", "", {}, "note"),
+        ("model-files", "", {"config": {"model_type": "gemma3"}}, "note"),
+        ("model-files", "", {"config": LLAMA_8B}, None),
         ("open-files", "", {"open_files": (1024, 524288)}, None),  # vLLM raises it
         ("open-files", "", {"open_files": (1024, 16384)}, "warning"),  # vLLM's attempt fails, and 1024 stays
         ("open-files", "", {"open_files": (16384, 16384)}, None),

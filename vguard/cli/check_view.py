@@ -49,6 +49,7 @@ def _fit_document(fit: Fit) -> dict[str, Any]:
         "weights_bytes": fit.weights,
         "kv_bytes_per_token": fit.kv_per_token,
         "kv_tokens": fit.tokens,
+        "longest_request": fit.longest,
         "concurrency": fit.concurrency and [round(each, 2) for each in fit.concurrency],
         "smallest_tensor_parallel_size": fit.smallest_tensor_size,
         "gpus": [
@@ -105,8 +106,8 @@ def _figures(fit: Fit) -> Iterator[str]:
         figures["Weights"] = f"{size(fit.weights)} per GPU"
     if fit.kv_per_token:
         figures["KV per token"] = _span(fit.kv_per_token, lambda count: f"{count / 1024:.1f} KiB") + " per GPU"
-    if fit.tokens:
-        figures["Longest that fits"] = _span(fit.tokens, "{:,}".format) + " tokens"
+    if fit.longest:
+        figures["Longest request"] = _span(fit.longest, "{:,}".format) + " tokens"
     if fit.concurrency:
         low, high = (f"{each:.1f}" for each in fit.concurrency)
         figures["At once"] = f"{low if low == high else f'{low} to {high}'} requests of {fit.length:,} tokens"

@@ -125,7 +125,9 @@ def _neighbour(launch: Launch, gpu: Gpu) -> Obstacle | None:
         advice += f", or share the GPU with --gpu-memory-utilization {share:g}."
     else:
         advice += ", or choose another GPU with CUDA_VISIBLE_DEVICES."
-    return Obstacle(Cause.GPU_BUSY, text, PATIENCE if certain else BRIEF_PATIENCE, advice, certain)
+    # A neighbour that holds nearly all is most likely the server being replaced, which takes a while to stop.
+    doubtful_patience = PATIENCE / 2 if free < wanted / 4 else BRIEF_PATIENCE
+    return Obstacle(Cause.GPU_BUSY, text, PATIENCE if certain else doubtful_patience, advice, certain)
 
 
 def _bind(host: str, port: int, *, reuse_address: bool) -> int | None:

@@ -70,6 +70,12 @@ def describe(launch: Launch, config: Config, *, current: bool = True) -> ModelFa
     )
 
 
+def quoted_size(config: Config) -> str | None:
+    """A key whose size is written as text. Transformers does not convert it, so neither does vguard."""
+    text = text_section(config)
+    return next((k for k in (*_HEADS, *_KV_HEADS, *_LAYERS, *_WIDTH, *_LENGTHS) if isinstance(text.get(k), str)), None)
+
+
 def text_section(config: Config) -> Config:
     """The part of a multimodal model's config that describes its language model."""
     for key in _TEXT_SECTIONS:

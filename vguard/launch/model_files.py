@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vguard.launch.model_config import describe
+from vguard.launch.model_config import describe, quoted_size
 from vguard.launch.model_json import DamagedFile, read_json
 from vguard.launch.model_location import Location, ModelUnknown, is_offline, locate, model_name, snapshot
 from vguard.launch.model_weights import size_by_name, weigh
@@ -57,6 +57,8 @@ def _read(launch: Launch, name: str, location: Location) -> ModelFacts:
     if "speculators_config" in config:
         raise ModelUnknown("it is a draft model, which names the real one")
     try:
+        if key := quoted_size(config):
+            raise DamagedFile(f"{source.folder / 'config.json'} has {key} in quotes, where a number belongs")
         # Where a folder has both, newer releases prefer Mistral's params.json, whose length can differ.
         model = describe(launch, config, current=source.current and not mistral)
     except RecursionError:

@@ -35,6 +35,8 @@ def local_path(launch: Launch) -> str | None:
     name = model_name(launch)
     if name is None or _is_renamed(launch) or "://" in name:
         return None
+    if launch.get("--hf-config-path") or launch.text("--config-format") not in (None, "auto", "hf", "mistral"):
+        return None  # the config comes from elsewhere, and a loader plugin may give the name another meaning
     # owner/repository/file.gguf names a file on the hub.
     nested = name.count("/") > 1 and not name.endswith(".gguf")
     return name if name.startswith(("/", "./", "../", "~")) or nested else None

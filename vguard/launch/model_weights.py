@@ -27,7 +27,9 @@ def weigh(launch: Launch, folder: Path, config: Config, model: ModelFacts) -> We
         return None
     largest = folder / max(sizes, key=sizes.__getitem__) if sizes else None
     loaded = (stored + missing) * _conversion(launch, model, largest)
-    least = loaded * _share_surely_loaded(config, model) if not missing and _loads_as_stored(launch, model) else 0
+    # Only safetensors files say how wide their values are.
+    measured = not missing and names[0].endswith(".safetensors") and _loads_as_stored(launch, model)
+    least = loaded * _share_surely_loaded(config, model) if measured else 0
     return Weights(int(loaded), int(least) or None, missing)
 
 
@@ -52,6 +54,8 @@ def _weight_files(folder: Path) -> tuple[list[str], int]:
         ("pytorch_model.bin.index.json", r"pytorch_model.*\.bin"),
     ):
         names = [name for name in listing if re.fullmatch(pattern, name)]
+        if names and all(re.search(rf"-of-0*{len(names)}\.", name) for name in names):
+            return names, 0  # one whole series, so an index of many megabytes need not be parsed
         try:
             index = read_json(folder / index_name) or {}
         except DamagedFile:
@@ -62,9 +66,16 @@ def _weight_files(folder: Path) -> tuple[list[str], int]:
         if indexed and (not names or any(name in indexed for name in names)):
             return sorted(indexed), (count(metadata, "total_size") if isinstance(metadata, dict) else 0) or 0
         if names:
-            sharded = [name for name in names if "-of-" in name]
-            return (sharded if sharded and "model.safetensors" in names else names), 0
+            return _longest_series(names), 0
     return [], 0
+
+
+def _longest_series(names: list[str]) -> list[str]:
+    """The shards of one checkpoint, among files such as model.safetensors and model.fp16.safetensors."""
+    series: dict[str, list[str]] = {}
+    for name in names:
+        series.setdefault(re.sub(r"\d+(?=-of-)" if "-of-" in name else r"\d+", "", name), []).append(name)
+    return max(series.values(), key=len)
 
 
 def _size(path: Path) -> int:

@@ -1,6 +1,7 @@
 """Will it fit? The arithmetic of weights and KV cache on each GPU."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -37,9 +38,21 @@ class Fit:
     weights: int | None
     kv_per_token: Range | None
     gpus: tuple[GpuFit, ...]
-    tokens: Range | None  # that the KV cache holds, and so the longest request that fits
-    length: int | None
+    tokens: Range | None  # that the KV cache holds
+    length: int | None  # of a full request
+    model_limit: int | None
     smallest_tensor_size: int | None = None
+
+    @property
+    def spare(self) -> int | None:
+        """What the weights leave of the tightest GPU's budget."""
+        return min((gpu.budget - (self.weights or 0) for gpu in self.gpus), default=None)
+
+    @property
+    def longest(self) -> Range | None:
+        """The longest request that both the cache and the model take."""
+        limit = max(self.model_limit or 0, self.length or 0)
+        return Range(*(min(each, limit or each) for each in self.tokens)) if self.tokens else None
 
     @property
     def concurrency(self) -> tuple[float, float] | None:
@@ -77,19 +90,26 @@ def estimate(launch: Launch, facts: Facts, tensor: int | None = None) -> Fit:
         most = cache.high // per_token.low if per_token.low else cache.high and (length(launch, facts) or 0)
         least = cache.low // per_token.high
         tokens = Range(least, max(least, most))
-    return Fit(weights, per_token, tuple(gpus), tokens, length(launch, facts))
+    return Fit(weights, per_token, tuple(gpus), tokens, length(launch, facts), model.longest if model else None)
 
 
 def smallest_tensor_size(launch: Launch, facts: Facts) -> int | None:
     """The least TP at which one request of full length fits, even with the most overhead."""
-    sizes = [size for size in valid_tensor_sizes(facts.model, range(1, 65)) if size < 8 or size % 8 == 0]
-    for size in sizes:
-        fit = estimate(launch, facts, size)
-        if fit.gpus and fit.weights is not None and all(gpu.budget - fit.weights > OVERHEAD.high for gpu in fit.gpus):
-            enough = fit.tokens is None or is_auto_length(launch) or fit.tokens.low >= (fit.length or 1)
-            if enough:
-                return size
+    for size, fit in _by_tensor_size(launch, facts):
+        holds_request = fit.tokens is None or is_auto_length(launch) or fit.tokens.low >= (fit.length or 1)
+        if holds_request and fit.spare is not None and fit.spare > OVERHEAD.high:
+            return size
     return None
+
+
+def tensor_size_for_weights(launch: Launch, facts: Facts) -> int | None:
+    """The least TP at which the weights may fit, whatever room that leaves for the cache."""
+    return next((size for size, fit in _by_tensor_size(launch, facts) if (fit.spare or 0) > OVERHEAD.low), None)
+
+
+def _by_tensor_size(launch: Launch, facts: Facts) -> Iterator[tuple[int, Fit]]:
+    for size in valid_tensor_sizes(facts.model, (*range(1, 8), *range(8, 65, 8))):  # beyond one node, whole nodes
+        yield size, estimate(launch, facts, size)
 
 
 def is_auto_length(launch: Launch) -> bool:

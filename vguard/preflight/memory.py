@@ -4,7 +4,15 @@ from vguard.launch import defaults
 from vguard.model.facts import Facts
 from vguard.model.launch import Launch
 from vguard.model.text import size
-from vguard.preflight.fit import OVERHEAD, Fit, estimate, is_auto_length, smallest_tensor_size, weight_shards
+from vguard.preflight.fit import (
+    OVERHEAD,
+    Fit,
+    estimate,
+    is_auto_length,
+    smallest_tensor_size,
+    tensor_size_for_weights,
+    weight_shards,
+)
 from vguard.preflight.rule import Findings, degree, failure, note, plural, rule, warning
 
 
@@ -56,8 +64,7 @@ def kv_cache_fit(launch: Launch, facts: Facts) -> Findings:
     if _is_overweight(fit):
         return
     fixed = launch.integer("--kv-cache-memory-bytes")
-    left = min((gpu.budget - (fit.weights or 0) - OVERHEAD.low for gpu in fit.gpus), default=None)
-    if fixed and left is not None and fixed > left:
+    if fixed and fit.spare is not None and fixed > (left := fit.spare - OVERHEAD.low):
         yield warning(
             f"--kv-cache-memory-bytes asks for {size(fixed)}, but the weights leave at most {size(left)} of a GPU.",
             "Remove --kv-cache-memory-bytes, so that vLLM takes what is left.",
@@ -106,14 +113,21 @@ def _mamba_blocks(launch: Launch, facts: Facts, fit: Fit) -> Findings:
 
 
 def _is_overweight(fit: Fit) -> bool:
-    return any(gpu.budget - (fit.weights or 0) < OVERHEAD.low for gpu in fit.gpus)
+    return fit.spare is not None and fit.spare < OVERHEAD.low
 
 
 def _more_gpus(launch: Launch, facts: Facts, otherwise: str) -> str:
-    tensor = smallest_tensor_size(launch, facts)
-    if tensor is None or tensor <= degree(launch, "tensor"):
-        return f"{otherwise}."
-    return f"{otherwise}; or use --tensor-parallel-size {tensor} on GPUs like these."
+    now, least, ample = (
+        degree(launch, "tensor"),
+        tensor_size_for_weights(launch, facts),
+        smallest_tensor_size(launch, facts),
+    )
+    ways = []
+    if least and least > now and least != ample:
+        ways.append(f"--tensor-parallel-size {least}, perhaps with a shorter --max-model-len")
+    if ample and ample > now:
+        ways.append(f"--tensor-parallel-size {ample}")
+    return f"{otherwise}. Or, on GPUs like these, use {', or '.join(ways)}." if ways else f"{otherwise}."
 
 
 def _rounded(tokens: int) -> int:

@@ -45,7 +45,7 @@ def model_missing(launch: Launch, facts: Facts) -> Findings:
     "model-files",
     "The model's files are read from its folder or from the Hugging Face cache, never from the network.",
     warning="Its `config.json` is missing or damaged, or its weights are absent and cannot be downloaded.",
-    note="It is not downloaded or cannot be read, so nothing that depends on it is checked.",
+    note="It is not downloaded, cannot be read, or does not state its shape. What depends on that is not checked.",
 )
 def model_files(launch: Launch, facts: Facts) -> Findings:
     weights = facts.model.weights if facts.model else None
@@ -63,6 +63,8 @@ def model_files(launch: Launch, facts: Facts) -> Findings:
         yield warning("Some of the weight files that the model's index lists are missing.", "Finish the download.")
     elif facts.model is None and not facts.model_obstacle and not launch.opaque:
         yield note(f"The model was not checked: {facts.model_unknown}.")
+    elif facts.model and facts.model.heads is None:
+        yield note("The model's heads and its fit were not checked: its config.json does not state the heads.")
 
 
 @rule(
