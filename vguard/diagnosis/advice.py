@@ -44,7 +44,7 @@ CAUSES = {
     Cause.RAY_CLUSTER: Entry(
         "Ray lost an actor or a node, cannot be reached, or lacks GPUs.",
         "Check with `ray status` that every node is alive and enough GPUs are free, then start again. The lost "
-        "node's Ray logs and kernel log say why it went.",
+        "node's logs and `ray list actors --detail` say why it went; often the node ran out of memory.",
     ),
     Cause.NCCL_ERROR: Entry(
         "Communication between GPUs or ranks failed.",
@@ -105,7 +105,7 @@ CAUSES = {
         "Free space where the error points, or move HF_HOME, VLLM_CACHE_ROOT or TMPDIR to a larger disk.",
     ),
     Cause.ENGINE_BUG: Entry(
-        "The engine raised an exception that has no known cause, or crashed in native code.",
+        "The engine raised an exception that has no known cause.",
         "Start again. If it recurs, look for the request that sets it off, try another vLLM release, and report the "
         "traceback to vLLM.",
     ),

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal
 
 from vguard.diagnosis import markers
 from vguard.diagnosis.lines import Line
@@ -11,8 +11,6 @@ from vguard.diagnosis.signatures import BARE, SIGNATURES
 
 # Whose error it is. `fatal` is the engine's too, and ended its process.
 Scope = Literal["harmless", "request", "other", "engine", "fatal"]
-Key = TypeVar("Key")
-Item = TypeVar("Item")
 
 _TRACEBACK = re.compile(r"(?:\+ Exception Group )?Traceback \(most recent call last\):$")
 _FRAME = re.compile(r'[\s|]*File "([^"]{1,400})", line \d+(?:,? in (\S{1,100}))?')
@@ -21,6 +19,9 @@ _TYPE = r"(?:[A-Za-z_]\w{0,60}\.){0,8}"
 _EXCEPTION = re.compile(rf"{_TYPE}(?:[A-Z_]\w{{0,60}})?(?:Error|Exception)(?:_\w+|\(\w+\))?(?::|$|\([\'\"])|what\(\): ")
 _AFTER_FRAMES = re.compile(rf"{_TYPE}(?:_?[A-Z]\w*|\w*error|timeout)(?:\(\w+\))?(?:: |:?$)")
 _ENGINE_PROCESS = re.compile(r"EngineCore|Worker|rank\d")
+_RELAYED_BY_RAY = re.compile(r"RayWorker|(?:^|\d )pid=")
+_IMPORT_ERROR = re.compile(r"(?:ModuleNotFound|Import)Error")
+_MAX_CLUES = 12
 _MAX_TEXT = 3000
 _MAX_FRAMES = 200
 _MAX_WRITERS = 64
@@ -68,129 +69,118 @@ class Error:
 class ErrorReader:
     def __init__(self) -> None:
         self._open: dict[tuple[int, str, str], Error] = {}
-        self._heading: dict[str, tuple[int, Scope]] = {}  # by process: what its next traceback is about
-        self.last_line = -_MAX_GAP
+        self._last_line = -_MAX_GAP
 
     def is_idle(self, number: int) -> bool:
-        return number - self.last_line > _MAX_GAP
-
-    def is_quoting(self, line: Line, stream: int) -> bool:
-        """Whether this line goes on with the message of a request's error, which can hold what a client sent."""
-        error = self._current(line, stream)
-        return bool(
-            error
-            and line.source
-            and error.scope == "request"
-            and error.expects == "message"
-            and line.number - error.last_line <= 1
-            and not markers.DEATH.match(line.text)
-        )
+        """Whether no error can go on at this line."""
+        return number - self._last_line > _MAX_GAP
 
     def read(self, line: Line, stream: int, serving: bool, stage: str | None) -> Error | None:
         """The error that this line belongs to, if any."""
-        error = self._current(line, stream)
-        text = line.text[error.margin if error else 0 :][:_MAX_TEXT]
-        bare = text.lstrip(" \t|")
-        heading = _heading(bare)
-        if heading:
-            self._remember(self._heading, line.process, (line.number, heading))
-            self.last_line = line.number
-
-        if opening := _TRACEBACK.search(line.text[-200:]):
-            if error is None or error.expects == "message" or heading:
-                error = self._begin(line, stream, serving, stage)
-            error.expects = "frames"
-            margin = len(line.text) - len(opening[0])
-            error.margin = 0 if heading or line.source or not line.text[:margin].strip(" |") else margin
-        elif heading:
-            error = self._begin(line, stream, serving, stage)
-            self._add(error, line.number, bare, SIGNATURES, is_exception=False)
-        elif frame := _FRAME.match(text):
-            error = error or self._begin(line, stream, serving, stage)
-            error.expects = "frames"
-            error.frame = (line.number, bare)
-            _add_frame(error, f"{frame[1]}:{frame[2]}")
-        elif error and _CHAIN.match(text):
-            error.expects = "traceback"
-        elif error and error.expects == "frames":
-            # The source lines are indented, and they quote messages that were never raised.
-            if _EXCEPTION.match(bare) or _AFTER_FRAMES.match(text.removeprefix("    | ")):
-                error.expects, error.message_lines = "message", 0
-                self._add(error, line.number, bare, SIGNATURES, is_exception=True)
-            elif not text.startswith((" ", "\t")) and first_match(BARE, bare, ()):
-                return self._lone(line, bare, stream, serving, stage)
-        elif error and _continues(error, line, bare):
-            error.message_lines += 1
-            is_exception = bool(_EXCEPTION.match(bare))
-            if is_exception:
-                error.expects = "message"
-            if not bare.startswith(("frame #", "raise ", "^")):
-                self._add(error, line.number, bare, SIGNATURES, is_exception)
-        else:
-            return self._lone(line, bare, stream, serving, stage)
-        error.last_line = self.last_line = line.number
+        key = (stream, line.process, line.source)
+        before = self._open.pop(key, None)
+        if before and line.number - before.last_line > _MAX_GAP:
+            before = None
+        error = _extend(before, line, Error(line.process, _scope(line, serving, stage), stage, line.number))
+        if error:
+            error.last_line = self._last_line = line.number
+        # A stray line does not end a traceback: processes without a prefix write between each other's lines.
+        if kept := error or (before if before and before.frames and before.expects != "message" else None):
+            self._open[key] = kept
+            if len(self._open) > _MAX_WRITERS:
+                del self._open[next(iter(self._open))]
         return error
 
-    def read_warning(self, line: Line, stream: int, serving: bool, stage: str | None) -> Error | None:
-        """Ray reports a lost node or worker as a warning. vLLM's own warnings only ever quote errors."""
-        if line.source or not line.text.startswith(("The node with", "A worker died", "Raylet is")):
-            return None
-        return self._lone(line, line.text[:_MAX_TEXT], stream, serving, stage)
 
-    def _lone(self, line: Line, text: str, stream: int, serving: bool, stage: str | None) -> Error | None:
-        is_exception = bool(_EXCEPTION.match(text))
-        if text.startswith(("Dumping ", "vguard:")):
-            return None
-        signatures = SIGNATURES if is_exception or line.level == "error" else BARE
-        if not is_exception and not first_match(signatures, text, ()):
-            return None
-        error = self._begin(line, stream, serving, stage)
-        error.expects = "message"
-        self._add(error, line.number, text, signatures, is_exception)
-        return error
+def _scope(line: Line, serving: bool, stage: str | None) -> Scope:
+    """Whose error this is, going by who wrote it. Its heading and its frames may say better."""
+    if markers.REQUEST_SOURCE.search(line.source):
+        return "request" if serving or stage is None else "other"
+    if serving and "apiserver" in line.process.lower():
+        return "request"
+    return "engine" if _ENGINE_PROCESS.search(line.process) else "other"
 
-    def _current(self, line: Line, stream: int) -> Error | None:
-        error = self._open.get((stream, line.process, line.source))
-        return error if error and line.number - error.last_line <= _MAX_GAP else None
 
-    def _begin(self, line: Line, stream: int, serving: bool, stage: str | None) -> Error:
-        scope: Scope = "other"
-        at, heading = self._heading.get(line.process, (-_MAX_GAP, scope))
-        if line.number - at < _MAX_GAP and at >= 0:
-            scope = heading
-            if at < line.number or _TRACEBACK.search(line.text[-200:]):
-                del self._heading[line.process]
-        elif markers.REQUEST_SOURCE.search(line.source) or (serving and "apiserver" in line.process.lower()):
-            scope = "request" if serving or stage is None else "other"
-        elif _ENGINE_PROCESS.search(line.process):
-            scope = "engine"
-        error = Error(line.process, scope, stage, line.number)
-        self._remember(self._open, (stream, line.process, line.source), error)
-        self.last_line = line.number
-        return error
+def _extend(error: Error | None, line: Line, new: Error) -> Error | None:
+    """Adds a line to its writer's open error, or begins `new` with it."""
+    text = line.text[error.margin if error else 0 :][:_MAX_TEXT]
+    bare = text.lstrip(" \t|")
+    opening = _TRACEBACK.search(line.text[-200:])
+    # The message of a request's error can hold whatever a client sent, over many lines.
+    from_request = new.scope == "request" and bool(markers.REQUEST_SOURCE.search(line.source))
+    heading = None if from_request else _heading(bare)
+    if heading:
+        error = new
+        error.scope = heading
+        _add_clue(error, line, bare, SIGNATURES)
+    if opening:
+        error = new if error is None or error.expects == "message" else error
+        error.expects = "frames"
+        margin = len(line.text) - len(opening[0])
+        error.margin = 0 if heading or line.source or not line.text[:margin].strip(" |") else margin
+    elif heading:
+        pass
+    elif frame := _FRAME.match(text):
+        error = error or new
+        error.expects, error.frame = "frames", (line.number, bare)
+        _add_frame(error, f"{frame[1]}:{frame[2]}", keeps_scope=from_request)
+    elif error and _CHAIN.match(text):
+        error.expects = "traceback"
+    elif error and error.expects == "frames":
+        # The source lines are indented, and they quote messages that were never raised.
+        if _EXCEPTION.match(bare) or _AFTER_FRAMES.match(text.removeprefix("    | ")):
+            error.expects, error.message_lines = "message", 0
+            _add_exception(error, line, bare)
+        elif not text.startswith((" ", "\t")):
+            return _lone(new, line, bare)
+    elif error and (not bare or _continues(error, line)):
+        error.message_lines += 1
+        if _EXCEPTION.match(bare) and not (from_request and error.clues):
+            error.expects = "message"
+            _add_exception(error, line, bare)
+        elif bare and not bare.startswith(("frame #", "raise ", "^", "vguard:")):
+            _add_clue(error, line, bare, SIGNATURES)
+    else:
+        return _lone(new, line, bare)
+    return error
 
-    def _add(self, error: Error, number: int, text: str, signatures: tuple[Signature, ...], is_exception: bool) -> None:
-        if is_exception:
-            self._heading.pop(error.process, None)
-        if error.scope == "request" and markers.DEATH.match(text):
-            error.scope = "engine"  # the old engine's obituary quotes the error that killed it
-            error.clues.clear()
-        if error.scope == "harmless" or len(error.clues) >= 12:
-            return
-        signature = first_match(signatures, text, error.frames) if error.scope != "request" else None
-        if signature and any(clue.signature is signature for clue in error.clues):
-            return
-        if signature or is_exception or text.startswith("Value error, "):
-            error.clues.append(Clue(number, text, signature, error.frame))
-        if signature and signature.fatal and error.scope != "request":
-            error.scope = "fatal"
 
-    @staticmethod
-    def _remember(table: dict[Key, Item], key: Key, item: Item) -> None:
-        table.pop(key, None)
-        table[key] = item
-        if len(table) > _MAX_WRITERS:
-            del table[next(iter(table))]
+def _lone(error: Error, line: Line, text: str) -> Error | None:
+    """An error without a traceback."""
+    error.expects = "message"
+    if _EXCEPTION.match(text):
+        _add_exception(error, line, text)
+    elif not markers.HARMLESS_LINE.match(text):
+        signatures = SIGNATURES if line.level == "error" else BARE
+        signature = first_match(signatures, text, ())
+        found = signature.pattern.search(text) if signature else None
+        if found and not re.search("['\"]", text[: found.start()]):  # else it only quotes the message
+            _add_clue(error, line, text, signatures)
+    return error if error.clues else None
+
+
+def _add_exception(error: Error, line: Line, text: str) -> None:
+    if error.scope == "request" and markers.DEATH.match(text):
+        error.scope = "engine"  # the old engine's obituary quotes the error that killed it
+        error.clues.clear()
+    if error.scope != "fatal" and _RELAYED_BY_RAY.search(error.process) and _IMPORT_ERROR.match(text):
+        # Ray relays the optional imports that its workers tried, late and in pieces. One that matters is raised again.
+        error.scope = "harmless"
+    _add_clue(error, line, text, SIGNATURES, is_exception=True)
+
+
+def _add_clue(
+    error: Error, line: Line, text: str, signatures: tuple[Signature, ...], is_exception: bool = False
+) -> None:
+    if error.scope == "harmless" or len(error.clues) >= _MAX_CLUES:
+        return
+    signature = first_match(signatures, text, error.frames) if error.scope != "request" else None
+    if signature and any(clue.signature is signature for clue in error.clues):
+        return
+    if signature or is_exception or text.startswith("Value error, "):
+        error.clues.append(Clue(line.number, text, signature, error.frame))
+    if signature and signature.fatal and (signature.bare or error.frames or error.in_engine or line.level == "error"):
+        error.scope = "fatal"
 
 
 def _heading(text: str) -> Scope | None:
@@ -200,30 +190,32 @@ def _heading(text: str) -> Scope | None:
         return "engine"
     if markers.REQUEST_HEADING.match(text):
         return "request"
-    return "harmless" if markers.HARMLESS.match(text) else None
+    return "harmless" if markers.HARMLESS_HEADING.match(text) else None
 
 
-def _continues(error: Error, line: Line, text: str) -> bool:
+def _continues(error: Error, line: Line) -> bool:
     """Whether a line is more of this error's message. Nothing marks the end of one, so go by what is near."""
     if error.message_lines >= _MAX_MESSAGE_LINES or error.doubted:
         return False
-    if line.source:
-        return True
-    if error.scope in ("harmless", "request") or line.level != "raw":
+    if not line.source and (error.scope in ("harmless", "request") or line.level != "raw"):
         return False
     return line.number - error.last_line <= 20
 
 
-def _add_frame(error: Error, frame: str) -> None:
+def _add_frame(error: Error, frame: str, keeps_scope: bool) -> None:
     if len(error.frames) >= _MAX_FRAMES:
         del error.frames[_MAX_FRAMES // 2]
     error.frames.append(frame)
+    if keeps_scope:
+        return
     if markers.FATAL_FRAME.search(frame):
         error.scope = "fatal"
     elif error.scope in ("fatal", "harmless"):
         return
     elif markers.HARMLESS_FRAME.search(frame):
         error.scope = "harmless"
+    elif error.scope == "request" and markers.STARTUP_FRAME.search(frame):
+        error.scope = "other"
     elif error.scope == "other" and markers.REQUEST_FRAME.search(frame):
         error.scope = "request"
     elif error.scope == "other" and markers.ENGINE_FRAME.search(frame):

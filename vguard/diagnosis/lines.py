@@ -29,7 +29,7 @@ _WRAPPER = re.compile(
             rf"\[?{_STAMP}\]?(?: \| |[ \t]|$)",  # docker logs -t, kubectl logs --timestamps
             r"\[ *\d+\.\d+\] ",  # dmesg
             r"\[pod/[^\]]+\] ",  # kubectl logs --prefix
-            r"[\w.-]+ +\|(?: |$)",  # docker compose
+            r"(?![A-Z]+ )[\w.-]+ +\|(?: |$)",  # docker compose
             r" {0,3}\d{1,4}: ",  # srun --label
         )
     )
@@ -53,6 +53,20 @@ _OTHER_HEADER = re.compile(
         )
     )
 )
+# A format of the user's own: any run of fields, if one of them is a level.
+_FIELD = "|".join(
+    (
+        r"\[(?!shutdown\])[^\]]{0,120}\]",
+        r"(?:DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL)\b(?: +(?= [-|] ))?",
+        r"\d[\d/:.,TZ+-]{0,40}(?![\w%])",
+        r"(?:(?:vllm|uvicorn|root)(?:\.[a-z_\d]+)*|[\w/]{1,80}\.py)(?::[\w<>]+)*(?=:? |:?$)",
+        r"(?:MainProcess|MainThread|EngineCore\w*|APIServer\w*|Worker\w*)(?= [-|] | \d| \[)",
+    )
+)
+_CUSTOM_HEADER = re.compile(rf"(?:(?:{_FIELD})(?: --?(?: |$)| \|(?: |$)|: ?| )?){{1,12}}")
+_CUSTOM_LEVEL = re.compile(r"(?i:\b(D)EBUG\b|\b(I)NFO\b|\b(W)ARN(?:ING)?\b|\b(E)RROR\b|\b(C)RITICAL\b)|\[([DIWEC])\]")
+_CUSTOM_TRAILER = re.compile(r" (?:\[[^\[\]]{0,40}\]){0,4}[\[(][\w/]{1,80}\.py:\d+[^\[\]]{0,60}[\])]$")
+_SOURCE = re.compile(r"[\w/]{1,80}\.py:\d+|\bvllm(?:\.\w+)+")
 _LEVELS: dict[str, Level] = {"D": "info", "I": "info", "W": "warning", "E": "error", "C": "error", "F": "error"}
 _RAY_REPEAT = re.compile(r" \[repeated \d+x across cluster\].*")
 
@@ -87,6 +101,14 @@ def read_line(number: int, text: str, depth: int = 0) -> list[Line]:
         if glued := own.start() and _PROCESS_BEFORE.search(text, 0, own.start()):
             names = [glued[1]]
         level, source, header = _LEVELS[own[1][0]], own[2], own
+    elif (custom := _CUSTOM_HEADER.match(text)) and (not header or custom.end() > header.end()):
+        named = _CUSTOM_LEVEL.search(custom[0])
+        if named:
+            level, header = _LEVELS[named[named.lastindex or 0].upper()], custom
+    if header and not source:
+        trailer = _CUSTOM_TRAILER.search(text, max(len(text) - 300, header.end() - 1))
+        place = _SOURCE.search(trailer[0] if trailer else header[0])
+        source, text = place[0] if place else "", text[: trailer.start()] if trailer else text
     return [Line(number, " ".join(names), level, source, text[header.end() :] if header else text)]
 
 

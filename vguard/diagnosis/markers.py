@@ -54,7 +54,6 @@ STOP_ASKED = _any(
     r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received signal)",
     r"(?:DPSupervisor r|R)eceived (?:shutdown signal|signal (?:2|15)\b|(?:signal )?SIG(?:TERM|INT))",
     r"(?:\^C)?KeyboardInterrupt",
-    r"\*\*\* SIGTERM received",
 )
 
 # The traceback that follows ends the engine.
@@ -81,22 +80,27 @@ REQUEST_HEADING = _any(
     r"Request \S+ failed",
     r"Failed to (?:advance FSM|compile (?:the )?grammar|load (?:LoRA|lora))",
 )
-# vLLM reports these and carries on.
-HARMLESS = _any(
+# vLLM reports these, with a traceback, and carries on.
+HARMLESS_HEADING = _any(
     r"Module \S+ was found but failed to import",
     r"Exception ignored (?:in|on|while)",
+    r"Exception in thread .*\(_report_usage",
+    r"NVLink detection",
+    r"Error saving model info cache",
+    r"Failed to load plugin",
+    r"--- Logging error ---",
+    r"Error accepting a connection",
+)
+# Logged as errors, and no cause of anything.
+HARMLESS_LINE = _any(
     r"Failed to import (?:Triton|from vllm\._)",
     r"Triton is installed but",
     r"Cannot use FA version",
     r"Error retrieving safetensors",
-    r"NVLink detection",
-    r"Error saving model info cache",
-    r"Failed to load plugin",
-    r"Failed to start the dashboard",
-    r"Failed to (?:establish connection to the (?:metrics|event)|export metrics)",
-    r"--- Logging error ---",
-    r"Error accepting a connection",
+    r"Dumping (?:input data|scheduler)",
 )
+# What vguard itself concluded, in a log that it supervised.
+VGUARD_CAUSE = re.compile(r"vguard: cause: (\w+)[^:]*: (.*)")
 
 # Something died. These never say why.
 DEATH = _any(
@@ -106,6 +110,8 @@ DEATH = _any(
     r"(?:\w+: )?(?:Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed)",
     r"RuntimeError: (?:Executor failed|Frontend process failed|One or more workers failed|Engine process .{0,30}died)",
     r"RuntimeError\('Engine process .{0,30}died",
+    r"Engine (?:loop has died|process .{0,30}died)",
+    r"RuntimeError: Engine loop has died",
     r"RuntimeError: Process \S+ \(PID: \d+\) died",
     r"(?:\w+ g|G)ot fatal signal from worker processes",
     r"\w+ (?:is already dead|has failed), terminating server process",
@@ -117,11 +123,13 @@ DEATH = _any(
 ECHO = _any(
     r"RuntimeError: cancelled",
     r"(?:[\w.]+\.)?(?:CancelledError|SystemExit|KeyboardInterrupt|GeneratorExit|EngineGenerateError|ExceptionGroup)\b",
-    r"(?:[\w.]+\.)?(?:BrokenPipeError|EOFError|ContextTerminated|MQClientClosedError|ChildFailedError|Again|Empty)\b",
+    r"(?:[\w.]+\.)?(?:BrokenPipeError|ConnectionResetError|ContextTerminated|MQClientClosedError|ChildFailedError|Again|Empty)\b",
     r"(?:[\w.]+\.)?ZMQError: (?:Socket operation on non-socket|Context was terminated|Operation cannot be)",
     r"RuntimeError: (?:Event loop is closed|Event loop stopped|worker died|CUDA error: driver shutting down)",
+    r"EOFError$",
     r"ChildProcessError: worker died",
 )
+RAY_LOSS = _any(r"The node with", r"A worker died", r"Raylet is")
 # One process has waited a minute for another. Common during a compile.
 SLOW_PEER = _any(r"No available (?:shared memory broadcast )?block found in")
 
@@ -130,6 +138,8 @@ FATAL_FRAME = _any(
     r":(?:run_engine_core|run_busy_loop|run_engine_loop|run_mp_engine|worker_main|process_input_sockets?)$",
     r":(?:run_server|run_server_worker|run_headless|run_multi_api_server|build_async_engine_client\w*)$",
     r"/bin/vllm:<module>$",
+    r":(?:create_engine_config|create_model_config|from_vllm_config|from_engine_args|make_async_mp_client)$",
+    r":(?:create_server_socket|setup_server|wait_for_engine_startup|init_app_state)$",
     r"entrypoints/cli/(?:main|serve)\.py:",
     r"(?:api_server|__main__)\.py:<module>$",
 )
@@ -154,6 +164,8 @@ STARTUP_FRAME = _any(
     r"vllm/__init__\.py:<module>$",
 )
 SERVING_FRAME = _any(r":(?:run_busy_loop|run_engine_loop|_process_engine_step|step\w*|output_handler|schedule)$")
+SERVING_WORDS = _any(r"encountered a fatal error|output_handler failed|EngineDeadError|shutting down client")
+TOP_FRAME = _any(r"(?:/bin/vllm|api_server\.py|__main__\.py|cli/main\.py):<module>$")
 STARTUP_WORDS = _any(r"failed to start|initialization failed|startup failed")
 
 # A word that the line must hold, and a pattern whose groups are named after the fields of `Figures`.

@@ -12,7 +12,7 @@ from vguard.diagnosis import markers
 from vguard.diagnosis.lines import Line, read_line
 from vguard.diagnosis.scene import with_scene
 from vguard.diagnosis.start import Start
-from vguard.diagnosis.verdict import judge
+from vguard.diagnosis.verdict import judge, judge_saved
 from vguard.model.failure import Cause, Diagnosis, Evidence, Figures, Scene
 
 _BLOCK = 2**18
@@ -20,17 +20,19 @@ _KEPT = 2**16  # of each end of an overlong line. The figures of a scheduler dum
 _MAX_SHAPES = 2048
 _VARYING = b"0123456789abcdef"
 
+_ROUTINE = re.compile(rb"(?:INFO|DEBUG) \d\d-\d\d [\d:]+ \[[\w/]+$")
+
 _ACCESS, _STATS, _REQUEST, _ADDED = " HTTP/1.", "Avg prompt throughput", "Received request ", "Added request "
 _COMPLETED = re.compile(
     r"POST /(?:[\w./-]*/)?(?:completions|embeddings|responses|messages|transcriptions|translations|generate|score"
     r'|rerank|pooling|classify|embed|invocations)(?:\?\S*)? HTTP/1\.\d(?:\S{0,12}")? \S{0,12}?2\d\d\b'
 )
-_COMMONEST = ('POST /v1/chat/completions HTTP/1.1" 200', 'POST /v1/completions HTTP/1.1" 200')
+_COMMONEST = '/completions HTTP/1.1" 200'
 _THROUGHPUT = re.compile(
     r"Avg prompt throughput: ([\d.]+) tokens/s, Avg generation throughput: ([\d.]+) tokens/s, Running: (\d{1,9}) reqs"
 )
 _QUEUE = re.compile(r"(?:Waiting|Pending): (\d+) reqs.*?KV cache usage: ([\d.]+)")
-_STATS_INTERVAL = 10
+_HANG_LINES = 4  # equal throughput lines, with work and without tokens
 
 
 class LogScanner:
@@ -108,7 +110,7 @@ class LogScanner:
         if scene is not None:
             verdict = judge(self._start, died=True, stuck=scene.hang is not None, phase=scene.phase)
             return with_scene(verdict, scene)
-        latest = judge(self._start).diagnosis
+        latest = judge_saved(self._start)
         if latest.cause is not Cause.NONE:
             return latest
         return self._last_failure or replace(latest, phase=None)
@@ -119,7 +121,7 @@ class LogScanner:
         return dict(self._failures - Counter(reported))
 
     def _has_failed(self) -> bool:
-        return judge(self._start).diagnosis.cause is not Cause.NONE
+        return judge_saved(self._start).cause is not Cause.NONE
 
     def _scan(self, text: str, stream: int) -> None:
         """`text` is whole lines, one character for each byte."""
@@ -128,17 +130,17 @@ class LogScanner:
         lines = text.split("\n")
         if "\r" in text:
             for offset, line in enumerate(lines):
-                self._sift([part for part in line.split("\r") if part], self._number + offset, 0, stream)
+                self._sift([part for part in line.split("\r") if part], self._number + offset, 0, stream, True)
         else:
-            self._sift(lines[:-1], self._number, 1, stream)
+            self._sift(lines[:-1], self._number, 1, stream, "Error:" in text)
         self._number += len(lines) - 1
 
-    def _sift(self, lines: list[str], first: int, step: int, stream: int) -> None:
+    def _sift(self, lines: list[str], first: int, step: int, stream: int, has_errors: bool) -> None:
         others = [
             index
             for index, line in enumerate(lines)
-            if (_ACCESS not in line and _STATS not in line and _ADDED not in line and _REQUEST not in line)
-            or "Error:" in line
+            if (_ACCESS not in line and _ADDED not in line and _REQUEST not in line and _STATS not in line)
+            or (has_errors and "Error:" in line)
         ]
         done = 0
         for index in others:
@@ -146,20 +148,26 @@ class LogScanner:
             if len(line) > 2 * _KEPT:
                 line = line[:_KEPT] + line[-_KEPT:]
             data = line.encode("latin-1")
-            shape = data.translate(None, _VARYING)
-            idle = self._start.reader.is_idle(number)
-            if idle and shape in self._idle_shapes:
+            shape = self._shape(data, number)
+            if shape in self._idle_shapes:
                 continue
             if done < index:
                 self._read_traffic(lines[done:index], first + done * step, step)
             done = index + 1
             meant = [self._read(part, stream) for part in read_line(number, data.decode(errors="replace"))]
-            if idle and not any(meant) and len(shape) < 500:
+            if shape is not None and not any(meant):
                 if len(self._idle_shapes) >= _MAX_SHAPES:
                     self._idle_shapes.clear()
                 self._idle_shapes.add(shape)
         if done < len(lines):
             self._read_traffic(lines[done:], first + done * step, step)
+
+    def _shape(self, line: bytes, number: int) -> bytes | None:
+        """Equal for lines that mean the same. None if the meaning may depend on the lines before."""
+        if (at := line.find(b".py:", 0, 400)) > 0 and _ROUTINE.search(line, max(at - 80, 0), at):
+            # One of vLLM's INFO or DEBUG statements: its place and first words tell which, whatever data follows.
+            return line[at : at + 10] + line[at + 10 : at + 44].translate(None, _VARYING)
+        return line.translate(None, _VARYING) if len(line) < 600 and self._start.reader.is_idle(number) else None
 
     def _read_traffic(self, lines: list[str], first: int, step: int) -> None:
         text = "\n".join(lines)
@@ -168,26 +176,25 @@ class LogScanner:
             text = "\n".join(lines)
         if _STATS in text:
             self._start.saw_traffic()
-            self._read_stats(lines, first, step)
+            self._read_stats(text, first, step)
         elif _ACCESS in text or _ADDED in text:
             self._start.saw_traffic()
-        completed = sum(map(text.count, _COMMONEST))
+        completed = text.count(_COMMONEST)
         if completed != text.count("POST /"):
             completed = len(_COMPLETED.findall(text))
         if completed:
             self.completed_requests += completed
             self._start.answered(completed)
 
-    def _read_stats(self, lines: list[str], first: int, step: int) -> None:
-        peak = 0
-        for index, line in enumerate(lines):
-            if _STATS not in line or not (stats := _THROUGHPUT.search(line)):
-                continue
+    def _read_stats(self, text: str, number: int, step: int) -> None:
+        peak = counted = 0
+        for stats in _THROUGHPUT.finditer(text):
             prompt, generation, running = stats.groups()
-            engine = line[max(stats.start() - 5, 0) : stats.start()]  # the end of `Engine 000: `
+            engine = text[max(stats.start() - 5, 0) : stats.start()]  # the end of `Engine 000: `
             peak = max(peak, int(running))
             if generation == prompt == "0.0":
-                self._read_standstill(line, first + index * step, engine, stats)
+                number, counted = number + step * text.count("\n", counted, stats.start()), stats.start()
+                self._read_standstill(text, number, engine, stats)
                 continue
             self._standstill.clear()
             if self._start.worked(engine) and not self._live:
@@ -195,22 +202,22 @@ class LogScanner:
                 self._start.saw_traffic()
         self._start.saw_running(peak)
 
-    def _read_standstill(self, line: str, number: int, engine: str, stats: re.Match[str]) -> None:
-        queue = _QUEUE.search(line, stats.end(), stats.end() + 300)
+    def _read_standstill(self, text: str, number: int, engine: str, stats: re.Match[str]) -> None:
+        queue = _QUEUE.search(text, stats.end(), stats.end() + 300)
         if queue is None or stats[3] == queue[1] == "0" or len(self._standstill) > 1024:
             self._standstill.pop(engine, None)
-            self._start.went_idle()
+            self._start.went_on(idle=queue is not None)
             return
         state = (stats[3], queue[2])  # a long prefill makes no tokens either, but it fills the cache
         before, count = self._standstill.get(engine, (state, 0))
         if before != state:
-            self._start.went_idle()
+            self._start.went_on(idle=False)
         count = count + 1 if before == state else 1
         self._standstill[engine] = (state, count)
-        self._start.stood_still(Evidence(number, line[stats.start() : queue.end()]), count * _STATS_INTERVAL)
+        self._start.stood_still(Evidence(number, text[stats.start() : queue.end()]), count >= _HANG_LINES)
 
     def _read(self, line: Line, stream: int) -> bool:
-        if line.level == "info" and line.text.startswith(("Received request", "Request ", "Generated response")):
+        if _REQUEST in line.text[:200] or (line.level == "info" and line.text.startswith(("Request ", "Generated "))):
             return False
         opening = self._opening(line) if line.level == "info" else None
         if opening is not None:
@@ -226,7 +233,12 @@ class LogScanner:
                 self._next_start()
             if len(self._start.opening_lines) < 1024:
                 self._start.opening_lines.add(opening)
-        return self._start.read(line, stream)
+        meant = self._start.read(line, stream)
+        orphan, self._start.orphan = self._start.orphan, None
+        if orphan and not self._live:
+            self._next_start()
+            self._start.take(orphan, line)
+        return meant
 
     @staticmethod
     def _opening(line: Line) -> str | None:
@@ -241,7 +253,7 @@ class LogScanner:
         return banner[1][:12]
 
     def _next_start(self) -> None:
-        diagnosis = judge(self._start).diagnosis
+        diagnosis = judge_saved(self._start)
         if diagnosis.cause is not Cause.NONE:
             self._last_failure = diagnosis
             self._failures[diagnosis.cause] += 1

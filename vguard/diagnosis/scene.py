@@ -3,9 +3,9 @@
 import signal
 from dataclasses import replace
 
-from vguard.diagnosis.advice import advice_for
+from vguard.diagnosis.advice import advice_for, advice_from
 from vguard.diagnosis.verdict import Verdict
-from vguard.model.failure import Cause, Diagnosis, Evidence, Scene
+from vguard.model.failure import Cause, Diagnosis, Evidence, Hint, Scene
 from vguard.model.text import size
 
 _SHM_FULL = 2**20
@@ -28,12 +28,21 @@ def with_scene(verdict: Verdict, scene: Scene) -> Diagnosis:
     better = _hardware(scene) if diagnosis.cause not in _NOT_THE_GPU else None
     if better is None and not verdict.is_root:
         better = _host_cause(scene, diagnosis.cause)
+    if better is None and _was_only_stopped(diagnosis, scene):
+        hints = frozenset({Hint.CLEAN_SHUTDOWN})
+        advice = advice_from(Cause.NONE, hints, diagnosis.figures)
+        diagnosis = replace(diagnosis, cause=Cause.NONE, summary="vLLM was asked to stop", advice=advice, hints=hints)
     if better is None:
         return replace(diagnosis, evidence=(*diagnosis.evidence, *seen))
     cause, summary = better
     return Diagnosis(
         cause, scene.phase, summary, advice_for(cause), (*seen, *diagnosis.evidence), figures=diagnosis.figures
     )
+
+
+def _was_only_stopped(diagnosis: Diagnosis, scene: Scene) -> bool:
+    """Until vLLM has set its handlers, a stop signal ends it without a word."""
+    return not diagnosis.evidence and scene.exit_status in (-signal.SIGTERM, -signal.SIGINT)
 
 
 def _hardware(scene: Scene) -> tuple[Cause, str] | None:
@@ -61,8 +70,9 @@ def _host_cause(scene: Scene, logged: Cause) -> tuple[Cause, str] | None:
             return Cause.CUDA_FAULT, f"A kernel faulted on GPU {xid.gpu} (Xid {xid.code})"
     if scene.hang and logged in (Cause.NONE, Cause.SILENT_DEATH, Cause.HANG, Cause.ENGINE_BUG):
         return Cause.HANG, scene.hang.reason
-    if logged is Cause.SILENT_DEATH and signals:
-        number = next((number for number in signals if number in _CRASHES), signals[0])
+    unasked = [number for number in signals if number not in (signal.SIGTERM, signal.SIGINT)]
+    if logged is Cause.SILENT_DEATH and unasked:
+        number = next((number for number in unasked if number in _CRASHES), unasked[0])
         return Cause.SILENT_DEATH, f"A process was ended by {_name(number)} and left no cause"
     return None
 

@@ -41,7 +41,7 @@ class Signature:
 
 
 def _as_pattern(message: str) -> str:
-    special = {"...": ".{0,300}?", "#": r" *\d+\b", "^": "^", "$": "$"}
+    special = {"...": ".{0,300}?", "#": r" {0,9}\d{1,20}\b", "^": "^", "$": "$"}
     return "".join(special.get(part) or re.escape(part) for part in re.split(r"(\.\.\.|[#^$])", message))
 
 

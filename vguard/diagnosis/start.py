@@ -12,9 +12,11 @@ from typing import Any
 from vguard.diagnosis import markers
 from vguard.diagnosis.errors import Error, ErrorReader
 from vguard.diagnosis.lines import Line
-from vguard.model.failure import Evidence, Figures, Phase
+from vguard.diagnosis.signature import Rank
+from vguard.model.failure import Cause, Evidence, Figures, Phase
 
 _MAX_ERRORS = 48
+_MINUTES_WHILE_SERVING, _MINUTES_AT_START = 3, 15  # that one process may wait for another
 _REQUESTS_THAT_PROVE_LIFE = 1000  # more streams than clients open towards a stuck engine before it times out
 _FIGURE_WORD = re.compile("|".join(re.escape(word) for word, _ in markers.FIGURES))
 
@@ -28,11 +30,15 @@ class Start:
         self.stage: str | None = None
         self.has_served = False
         self.is_up = False
+        self.reported: tuple[str, Evidence] | None = None  # the cause that vguard named at the time
+        self.orphan: Error | None = None  # the line just read belongs to this error of a later start
+        self._last_words: Error | None = None
         self._headless = False
+        self._failed_to_start = False
         self.death: Evidence | None = None  # the first line that says that something died
         self.stop: Evidence | None = None  # somebody asked for a shutdown, before any death
         self.stall: list[Evidence] = []  # the first and the latest line of an unbroken standstill
-        self.stall_seconds = 0
+        self.hangs = False  # the standstill is longer than a prefill or a compile
         self.milestones = 0
         self.alarms = 0
         self.opening_lines: set[str] = set()
@@ -42,11 +48,17 @@ class Start:
 
     def read(self, line: Line, stream: int) -> bool:
         """False if the line meant nothing."""
-        if line.level in ("error", "raw") and self._read_error(line, stream):
-            return True
-        if line.level == "warning":
-            self._keep(self.reader.read_warning(line, stream, self.phase == "serving", self.stage))
         text = line.text
+        if text.startswith("vguard:"):
+            if reported := markers.VGUARD_CAUSE.match(text):
+                self.reported = (reported[1], Evidence(line.number, text))
+            return True
+        # Ray reports a lost node or worker as a warning. Other warnings only ever quote errors.
+        is_error = line.level in ("error", "raw") or (line.level == "warning" and markers.RAY_LOSS.match(text))
+        if is_error and self._read_error(line, stream):
+            return True
+        if line.level == "error" and markers.REQUEST_SOURCE.search(line.source):
+            return False
         if markers.DEATH.match(text) and (line.level != "warning" or text.startswith("[shutdown]")):
             self._died(line)
         elif markers.STOP_ASKED.match(text):
@@ -59,7 +71,7 @@ class Start:
         elif markers.SLOW_PEER.match(text):
             self._waited(line)
         else:
-            return self._read_progress(line) | self._read_figures(text) or self.reader.last_line == line.number
+            return self._read_progress(line) | self._read_figures(text)
         return True
 
     def ready(self) -> None:
@@ -77,7 +89,8 @@ class Start:
         """The access log shows successful inference requests."""
         if self.death is not None:
             return
-        self._waits.clear()
+        if self._waits and not self.hangs:
+            self._moved()
         for error in self.errors:
             error.doubted = True
             error.requests_since += requests
@@ -98,14 +111,14 @@ class Start:
             self.errors = [error for error in self.errors if error.proofs[witness] < 2 and len(error.proofs) < 1024]
         return False
 
-    def stood_still(self, evidence: Evidence, seconds: int) -> None:
+    def stood_still(self, evidence: Evidence, too_long: bool) -> None:
         if self.death is None and self.stop is None:
             self.stall = [*self.stall[:1], evidence]
-            self.stall_seconds = max(self.stall_seconds, seconds)
+            self.hangs |= too_long
 
-    def went_idle(self) -> None:
+    def went_on(self, idle: bool) -> None:
         """The engine has no work, or its work changed."""
-        if self.stall and not self._waits and self.death is None and self.stop is None:
+        if self.stall and self.death is None and self.stop is None and (idle or not self._waits):
             self._moved()
 
     def saw_running(self, requests: int) -> None:
@@ -113,27 +126,47 @@ class Start:
             self.figures = replace(self.figures, peak_seqs=requests)
 
     def _read_error(self, line: Line, stream: int) -> bool:
-        if self.reader.is_quoting(line, stream):
-            self.reader.read(line, stream, self.phase == "serving", self.stage)
-            return True
         if line.level == "raw" and markers.PROGRESS_BAR.search(line.text) and "Traceback" not in line.text:
             return False
         error = self.reader.read(line, stream, self.phase == "serving", self.stage)
         if error is None:
             return False
+        if error.scope in ("request", "harmless"):
+            return True
         text = line.text.lstrip(" |")
         if markers.STOP_ASKED.match(text):
-            # Ctrl-C unwinds through the same frames as a crash does.
-            if self.death is None or not any(other.clues for other in self.errors if other is not error):
+            # Ctrl-C and SIGTERM unwind through the same frames as a crash does.
+            if self.death and self.death.text.startswith("Process ") and not self.errors:
                 self.death = None
-                self._stop_asked(line)
+            self._stop_asked(line)
             return True
-        self._keep(error)
-        if markers.DEATH.match(text) or (error.scope == "fatal" and (error.clues or not error.frames)):
-            self._died(line)
-        if error.scope not in ("request", "harmless") and not line.text.startswith("    "):
+        if self._belongs_to_next_start(error):
+            self.orphan = error
+            return True
+        self.take(error, line)
+        if not line.text.startswith("    "):
             self._read_figures(text)
         return True
+
+    def take(self, error: Error, line: Line) -> None:
+        self._keep(error)
+        text = line.text.lstrip(" |")
+        # A GPU that breaks while the engine stands still is why it does.
+        broke = self.stall and any(clue.signature and clue.signature.rank is Rank.DECISIVE for clue in error.clues)
+        if markers.DEATH.match(text) or broke or (error.scope == "fatal" and (error.clues or not error.frames)):
+            self._died(line)
+        if error.clues and _ends_the_command(error):
+            self._last_words = error
+
+    def _belongs_to_next_start(self, error: Error) -> bool:
+        """A start can fail before it prints its first line, over its arguments or an import."""
+        ended = self._last_words is not None or (self.has_served and (self.stop or self.death))
+        if not ended or error is self._last_words or not error.clues:
+            return False
+        signature = error.clues[-1].signature
+        return bool(
+            signature and (signature.at_start or signature.cause is Cause.ENVIRONMENT) and _ends_the_command(error)
+        )
 
     def _keep(self, error: Error | None) -> None:
         if error is None or not error.clues or error.scope in ("request", "harmless") or error in self.errors:
@@ -153,7 +186,13 @@ class Start:
             self.death = Evidence(line.number, line.text.strip())
             self._proofs_since_death.clear()
         if markers.STARTUP_WORDS.search(line.text):
-            self.phase = "startup"
+            self.phase, self._failed_to_start = "startup", True
+        elif (
+            markers.SERVING_WORDS.search(line.text)
+            and not self._failed_to_start
+            and (self.has_served or not self.phase)
+        ):
+            self.phase = "serving"
 
     def _stop_asked(self, line: Line) -> None:
         if self.death is None and self.stop is None:
@@ -162,10 +201,11 @@ class Start:
     def _waited(self, line: Line) -> None:
         if len(self._waits) < 1024:
             self._waits[line.process] = self._waits.get(line.process, 0) + 1
-            self.stood_still(Evidence(line.number, line.text), 60 * self._waits[line.process])
+            patience = _MINUTES_WHILE_SERVING if self.phase == "serving" else _MINUTES_AT_START
+            self.stood_still(Evidence(line.number, line.text), self._waits[line.process] >= patience)
 
     def _moved(self) -> None:
-        self.stall, self.stall_seconds = [], 0
+        self.stall, self.hangs = [], False
         self._waits.clear()
 
     def _read_progress(self, line: Line) -> bool:
@@ -208,6 +248,11 @@ class Start:
         self.saw_running(found.pop("peak_seqs", 0))
         self.figures = replace(self.figures, **found)
         return True
+
+
+def _ends_the_command(error: Error) -> bool:
+    signature = error.clues[-1].signature
+    return error.runs_through(markers.TOP_FRAME) or bool(signature and signature.fatal and signature.at_start)
 
 
 def _figure(name: str, text: str) -> str | float | int:

@@ -2,19 +2,19 @@
 
 import hashlib
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from vguard.diagnosis import markers
-from vguard.diagnosis.advice import advice_from
+from vguard.diagnosis.advice import advice_for, advice_from
 from vguard.diagnosis.errors import Clue, Error
-from vguard.diagnosis.signature import Rank
+from vguard.diagnosis.signature import Rank, Signature
 from vguard.diagnosis.start import Start
 from vguard.model.failure import Cause, Diagnosis, Evidence, Hint, Phase
 
 _MAX_QUOTE = 700
-# Standstills shorter than this are a long prefill or a compile.
-_HANG_SECONDS = {"serving": 60, "startup": 900}
 _WAITS = (Cause.NCCL_ERROR, Cause.RAY_TIMEOUT, Cause.WORKER_TIMEOUT)
+_OF_THE_LAUNCH = (Cause.INVALID_ARGS, Cause.MODEL_UNSUPPORTED, Cause.MODEL_UNAVAILABLE)
 _RELAYED = re.compile(r"Worker failed with error|RayTaskError|original error: \w|Call to \w+ method failed")
 
 _OOM_PLACES = (
@@ -51,15 +51,30 @@ class _Suspect(NamedTuple):
         return self.clue.signature.cause if self.clue.signature else Cause.ENGINE_BUG
 
 
+def judge_saved(start: Start) -> Diagnosis:
+    """A saved log may hold what vguard concluded at the time, when it could also see the host."""
+    diagnosis = judge(start).diagnosis
+    if start.reported is None or start.reported[0] in (diagnosis.cause.value, Cause.NONE.value):
+        return diagnosis
+    name, evidence = start.reported
+    cause = next((cause for cause in Cause if cause.value == name), None)
+    if cause is None:
+        return diagnosis
+    summary = _quote(evidence.text.split(": ", 3)[-1], 300)
+    quoted = (Evidence(evidence.line, _quote(evidence.text)),)
+    return Diagnosis(cause, start.phase, summary, advice_for(cause), quoted, figures=start.figures)
+
+
 def judge(start: Start, *, died: bool = False, stuck: bool = False, phase: Phase | None = None) -> Verdict:
     """What the log alone says. `died` and `stuck` are facts that the caller knows from elsewhere."""
     over = start.death is not None or (died and start.stop is None)
     suspects = [suspect for error in start.errors if (suspect := _suspect(error)) and _counts(suspect, start, over)]
     best = _best([suspect for suspect in suspects if not suspect.error.doubted])
-    hung = start.stall_seconds >= _HANG_SECONDS[start.phase or "serving"]
-    if (best.cause in _WAITS and best.rank >= Rank.VAGUE) if best else (stuck or hung):
+    if (best.cause in _WAITS and best.rank >= Rank.VAGUE) if best else (stuck or start.stall):
         # The others waited for a rank that had failed, so the server did not outlive that error after all.
         best = _best([one for one in suspects if one.error.in_engine and one.rank <= Rank.PRIMARY]) or best
+    if over or best or start.stall:
+        best = _best([one for one in suspects if one.rank is Rank.DECISIVE]) or best
     if best:
         return Verdict(_from_error(best, suspects, start, phase), best.rank <= Rank.PRIMARY)
 
@@ -69,7 +84,7 @@ def judge(start: Start, *, died: bool = False, stuck: bool = False, phase: Phase
     if over:
         cause, summary = Cause.SILENT_DEATH, "A process vanished and left no cause"
         evidence = (start.death,) if start.death else ()
-    elif hung and not died:
+    elif start.hangs and not died:
         cause, summary, evidence = Cause.HANG, "The engine has work and makes no progress", tuple(start.stall)
     elif start.stop:
         cause, summary, evidence = Cause.NONE, "vLLM was asked to stop", (start.stop,)
@@ -91,19 +106,26 @@ def _suspect(error: Error) -> _Suspect | None:
     named = [(clue.signature, clue) for clue in error.clues if clue.signature and not markers.ECHO.match(clue.text)]
     unknown = [clue for clue in error.clues if not clue.signature and _is_own_exception(clue.text)]
     if named:
-        signature, clue = min(
-            named, key=lambda pair: (pair[0].wraps and pair[0].rank > Rank.PRIMARY, pair[0].rank, pair[0].wraps)
-        )
-        # A Ray actor that died of an exception, or a timeout raised in handling one, only carries that exception.
-        carried = signature.wraps and signature.cause is Cause.RAY_CLUSTER and unknown
-        if not carried:
-            return _Suspect(signature.rank if error.in_engine else max(signature.rank, Rank.VAGUE), clue, error)
+        signature, clue = min(named, key=lambda pair: _order(pair[0]))
+        # A Ray actor that died of an exception only carries that exception.
+        if not (signature.wraps and signature.cause is Cause.RAY_CLUSTER and _raised_inside(error, unknown)):
+            sure = error.in_engine or signature.rank is Rank.DECISIVE
+            return _Suspect(signature.rank if sure else max(signature.rank, Rank.VAGUE), clue, error)
     if not unknown:
         return None
     clue = next((clue for clue in reversed(unknown) if not _RELAYED.search(clue.text)), unknown[-1])
     if not error.in_engine:
         return _Suspect(Rank.AFTERMATH, clue, error)
     return _Suspect(Rank.VAGUE if _RELAYED.search(clue.text) else Rank.PRIMARY, clue, error)
+
+
+def _order(signature: Signature) -> tuple[int, bool]:
+    """Within one traceback. Of equals the first printed counts, which is the first raised."""
+    return max(signature.rank, Rank.VAGUE) if signature.wraps else signature.rank, signature.wraps
+
+
+def _raised_inside(error: Error, unknown: list[Clue]) -> bool:
+    return bool(unknown) and any("because of an error raised" in clue.text for clue in error.clues)
 
 
 def _is_own_exception(text: str) -> bool:
@@ -128,6 +150,11 @@ def _from_error(best: _Suspect, suspects: list[_Suspect], start: Start, phase: P
     clue, signature = best.clue, best.clue.signature
     alike = [best, *(one for one in suspects if one.cause is best.cause and not one.error.doubted)]
     phase = phase or _phase(alike, start)
+    if phase == "serving" and best.cause in _OF_THE_LAUNCH:
+        # The launch has been seen to work, so this came with a request or an adapter, and a restart can help.
+        signature, clue = None, replace(clue, signature=None)
+        best = best._replace(clue=clue)
+        alike = [best]
     hints = _hints(alike, phase)
     detail = next((other for other in best.error.clues if other.text.startswith("Value error, ")), None)
     if detail and "validation error" in clue.text:
@@ -168,6 +195,9 @@ def _hints(alike: list[_Suspect], phase: Phase | None) -> frozenset[Hint]:
         places = (hint for one in alike for hint, pattern in _OOM_PLACES if one.error.runs_through(pattern))
         hint = next(filter(None, said), None) or next(places, None) or _OOM_STAGES.get(best.error.stage or "")
         return frozenset({hint} if hint else ())
+    if best.cause is Cause.MODEL_UNAVAILABLE and best.clue.signature and best.clue.signature.wraps:
+        # vLLM logs the network's error, swallows it, and then finds no files.
+        hints |= {one.clue.signature.hint for one in alike if one.clue.signature and one.clue.signature.hint}
     if best.cause in (Cause.CUDA_FAULT, Cause.ENGINE_BUG, Cause.MULTIMODAL_MISMATCH):
         hints |= {hint for hint, pattern in _FEATURES if any(one.error.runs_through(pattern) for one in alike)}
     return frozenset(hints)

@@ -67,13 +67,24 @@ SIGNATURES = (
     ),
     Signature(
         Cause.INVALID_ARGS,
+        "This GPU cannot run the chosen quantization, data type or attention backend",
+        (
+            "is not supported for the current GPU",
+            "No valid attention backend found",
+            "not supported in this architecture",
+        ),
+        advice="Choose a checkpoint, --dtype, --kv-cache-dtype and attention backend that this GPU supports.",
+        at_start=True,
+    ),
+    Signature(
+        Cause.INVALID_ARGS,
         "A size of the model cannot be split over the ranks",
         ("AssertionError: # is not divisible by #",),
         advice="Choose a --tensor-parallel-size that divides the size in the error.",
         at_start=True,
     ),
     Signature(
-        Cause.INVALID_ARGS,
+        Cause.MODEL_UNSUPPORTED,
         "The model needs its own code, and that was not allowed",
         (
             "contains custom code which must be executed",
@@ -137,6 +148,11 @@ SIGNATURES = (
             "Unexpected error from cudaGetDeviceCount",
             "NVMLError_DriverNotLoaded",
             "NVMLError_LibraryNotFound",
+            "NVMLError_InvalidArgument",
+            "NVMLError_NoPermission",
+            "device >= 0 && device < num_gpus",
+            "invalid literal for int() with base 10: 'GPU-",
+            "invalid literal for int() with base 10: 'MIG-",
         ),
         advice="Check that nvidia-smi works where vLLM runs, that the container has GPUs, and CUDA_VISIBLE_DEVICES.",
         at_start=True,
@@ -145,10 +161,6 @@ SIGNATURES = (
         Cause.ENVIRONMENT,
         "A tool that builds kernels is missing",
         (
-            "Failed to find C compiler",
-            "InvalidCxxCompiler",
-            "Python.h: No such file",
-            "cannot find -lcuda",
             "Could not find nvcc",
             "nvcc: not found",
             "No such file or directory: '...nvcc'",
@@ -159,7 +171,7 @@ SIGNATURES = (
             "Cannot find a working triton installation",
             "model runner requires Triton",
         ),
-        advice="Install a C compiler, Python's headers and the CUDA toolkit where vLLM runs.",
+        advice="Install what the error names where vLLM runs, and point CUDA_HOME at the CUDA toolkit.",
     ),
     Signature(
         Cause.ENVIRONMENT,
@@ -182,6 +194,8 @@ SIGNATURES = (
             "'_OpNamespace' '_...' object has no attribute",
             "Cannot re-initialize CUDA in forked subprocess",
             "does not match flashinfer version",
+            "requires CUDA >= ",
+            "NIXL is not available",
         ),
     ),
     Signature(
@@ -193,6 +207,7 @@ SIGNATURES = (
             "DisabledRepoError",
             "Invalid credentials in Authorization",
             "Invalid user token",
+            "HfHubHTTPError: ...403 Forbidden",
         ),
         advice="Accept the model's terms on the hub, and set HF_TOKEN to a token that may read it.",
         at_start=True,
@@ -326,10 +341,7 @@ SIGNATURES = (
         Cause.MODEL_UNSUPPORTED,
         "The model needs a kernel that this GPU lacks",
         (
-            "is not supported for the current GPU",
-            "No valid attention backend found",
             "Failed to find a kernel that can implement",
-            "not supported in this architecture",
             "MoE backend supports the deployment configuration",
         ),
         advice="Use a checkpoint whose quantization this GPU supports, or a newer GPU.",
@@ -353,7 +365,7 @@ SIGNATURES = (
         Cause.MODEL_UNSUPPORTED,
         "The model's code could not be imported",
         ("failed to be inspected",),
-        Rank.SYMPTOM,
+        Rank.VAGUE,
         at_start=True,
     ),
 )
@@ -376,6 +388,13 @@ CATCH_ALLS = (
             "getpwuid(): uid",
         ),
         advice="Give vLLM's user writable HOME and cache folders, and raise its limits on open files and processes.",
+    ),
+    Signature(
+        Cause.INVALID_ARGS,
+        "A file that an argument names cannot be read",
+        ("^FileNotFoundError", "^ssl.SSLError", "^yaml."),
+        within=r":(?:create_ssl_context|load_config_file|_?load_chat_template)$",
+        at_start=True,
     ),
     Signature(
         Cause.INVALID_ARGS,

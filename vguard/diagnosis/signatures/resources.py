@@ -27,6 +27,11 @@ SIGNATURES = (
             "NVMLError_GpuIsLost",
             "NVMLError_ResetRequired",
             "GPU requires reset",
+            "GPU recovery action changed ...Required",
+            "NVRM: ...GSP ...timed out",
+            "NVRM: ...RmInitAdapter failed",
+            "SXid (PCI:...): #, Fatal",
+            "HW Exception by GPU",
             "Unable to determine the device handle for GPU",
             *(f"Xid (PCI:...): {code}," for code in (48, 62, 64, 74, 79, 94, 95, 119, 120, 140)),
         ),
@@ -37,7 +42,6 @@ SIGNATURES = (
         Cause.GPU_HARDWARE,
         "The driver cannot talk to a GPU",
         ("NVMLError_Unknown",),
-        within=r"nvmlDeviceGetHandleBy",
         advice="Run nvidia-smi. One faulted GPU can break the start even if it is not selected: reset it or reboot.",
     ),
     Signature(
@@ -56,10 +60,7 @@ SIGNATURES = (
         Cause.HOST_OOM,
         "The kernel killed a process for lack of host memory",
         (
-            "ut of memory: Killed process",
-            "oom-kill:constraint",
-            "killed by the OOM killer.$",
-            "Failed with result 'oom-kill'",
+            *(f"ut of memory: Killed process # ({name}" for name in ("VLLM", "vllm", "ray::")),
             "Reason:...OOMKilled",
             "^OOMKilled",
             "Detected # oom_kill event",
@@ -67,6 +68,20 @@ SIGNATURES = (
         ),
         bare=True,
         fatal=True,
+    ),
+    # The journal of a whole host also tells of other programs, which vLLM outlives.
+    Signature(
+        Cause.HOST_OOM,
+        "The kernel killed a process for lack of host memory",
+        (
+            "ut of memory: Killed process",
+            "ut of memory: Kill process",
+            "oom-kill:constraint",
+            "killed by the OOM killer.$",
+            "Failed with result 'oom-kill'",
+            "systemd-oomd killed",
+        ),
+        bare=True,
     ),
     Signature(
         Cause.HOST_OOM,
@@ -94,6 +109,8 @@ SIGNATURES = (
             "unable to allocate shared memory",
             "insufficient shared memory (shm)",
             "exceeds /dev/shm size",
+            "Error while attaching to shared memory segment",
+            "Error: failed to create shared memory",
         ),
         bare=True,
     ),
@@ -101,7 +118,7 @@ SIGNATURES = (
         Cause.SHM_EXHAUSTED,
         "/dev/shm had no room for a new segment",
         ("No space left on device", "[Errno 14] Bad address"),
-        within=r"shared_memory\.py|shm_\w+\.py|synchronize\.py|shared_offload_region",
+        within=r"shared_memory\.py|shm_\w+\.py|synchronize\.py|kv_offload/",
     ),
     Signature(
         Cause.SHM_EXHAUSTED,
@@ -132,6 +149,7 @@ SIGNATURES = (
             "OutOfDiskError",
             "database or disk is full",
             "Not enough disk space",
+            "exceeded its local ephemeral storage limit",
         ),
     ),
     Signature(
@@ -228,6 +246,8 @@ SIGNATURES = (
             "CUDA_ERROR_OUT_OF_MEMORY",
             "_STATUS_ALLOC_FAILED",
             "Failed to CUDA calloc",
+            "hipErrorOutOfMemory",
+            "NVML_SUCCESS == r INTERNAL ASSERT FAILED...CUDACachingAllocator",
         ),
     ),
     Signature(

@@ -1,0 +1,158 @@
+"""What the supervisor asks of the scanner, and what it adds to the log."""
+
+import signal
+
+import pytest
+
+from tests.diagnosis.logs import (
+    ANSWERED,
+    API,
+    ENGINE,
+    OOM,
+    READY,
+    SERVING,
+    STARTING,
+    VANISHED,
+    as_bytes,
+    crash,
+    failed_start,
+    logged,
+    real_log,
+    scan,
+    worker_error,
+)
+from vguard.diagnosis.scanner import LogScanner
+from vguard.model.failure import Hang, Hint, Scene
+from vguard.model.gpu import Gpu, Xid
+
+MIB = 2**20
+STUCK = Hang("no token for 330 s", ("EngineCore is stopped",))
+TIMEOUT = crash("TimeoutError: RPC call to execute_model timed out.")
+
+
+def live(*parts, **scene):
+    return scan(*parts).diagnose(Scene(**{"phase": "serving", **scene}))
+
+
+@pytest.mark.parametrize(
+    ("log", "scene", "expected"),
+    [
+        ([], {"exit_status": 0}, "silent_death"),
+        (VANISHED, {"child_signals": (signal.SIGKILL,)}, "silent_death"),
+        (VANISHED, {"oom_kills": 1}, "host_oom"),
+        (TIMEOUT, {"oom_kills": 1}, "host_oom"),
+        (crash(OOM), {"oom_kills": 1}, "gpu_oom"),
+        (VANISHED, {"shm_free": 0, "shm_total": 64 * MIB}, "shm_exhausted"),
+        (VANISHED, {"shm_free": 60 * MIB, "shm_total": 64 * MIB}, "silent_death"),
+        ([], {"exit_status": -signal.SIGBUS, "shm_free": 60 * MIB, "shm_total": 64 * MIB}, "shm_exhausted"),
+        ([], {"exit_status": -signal.SIGBUS, "shm_free": 9000 * MIB, "shm_total": 9000 * MIB}, "silent_death"),
+        (TIMEOUT, {"xids": (Xid(0, 48),)}, "gpu_hardware"),
+        (crash("KeyError: 1"), {"gpus": (Gpu(0, "GPU-0", "H100", fault="lost"),)}, "gpu_hardware"),
+        (VANISHED, {"xids": (Xid(0, 31),)}, "cuda_fault"),
+        (VANISHED, {"xids": (Xid(0, 63),)}, "silent_death"),
+        ([], {"hang": STUCK}, "hang"),
+        (["INFO:     Shutting down"], {"hang": STUCK}, "hang"),
+        ([*worker_error(OOM), ANSWERED], {"hang": STUCK}, "gpu_oom"),
+    ],
+)
+def test_the_host_fills_in_what_the_log_lacks(log, scene, expected):
+    assert live(SERVING, log, **scene).cause.value == expected
+
+
+def test_a_broken_gpu_does_not_explain_a_wrong_argument():
+    wrong = "vllm: error: unrecognized arguments: --x"
+    assert live(wrong, phase="startup", xids=(Xid(0, 79),)).cause.value == "invalid_args"
+
+
+def test_what_was_seen_on_the_host_is_evidence():
+    hang = live(SERVING, hang=STUCK)
+    assert (hang.summary, [item.text for item in hang.evidence]) == (STUCK.reason, [STUCK.reason, *STUCK.details])
+    killed = live(SERVING, VANISHED, child_signals=(signal.SIGKILL,))
+    assert killed.summary == "A process was ended by SIGKILL and left no cause"
+
+
+@pytest.mark.parametrize(
+    ("log", "status"), [(real_log("stopped"), 0), (STARTING, -signal.SIGTERM)], ids=["late", "early"]
+)
+def test_a_stop_that_somebody_else_asked_for(log, status):
+    diagnosis = live(log, exit_status=status)
+    assert (diagnosis.cause.value, diagnosis.hints) == ("none", {Hint.CLEAN_SHUTDOWN})
+
+
+def test_a_kill_at_any_point_of_a_real_start_is_a_silent_death():
+    lines = real_log("engine-killed").split(b"\n")
+    causes = {live(b"\n".join(lines[:end]), exit_status=-9).cause.value for end in range(len(lines))}
+    assert causes == {"silent_death"}
+
+
+def test_serving_clears_whatever_the_start_printed():
+    scanner = scan(STARTING, failed_start(OOM))
+    scanner.mark_serving()
+    assert scanner.diagnose(Scene("serving", exit_status=0)).cause.value == "silent_death"
+
+
+def test_proof_of_life_clears_an_error_but_one_late_proof_does_not_clear_a_crash():
+    survived, crashed = scan(SERVING, worker_error(OOM)), scan(SERVING, crash(OOM))
+    survived.mark_alive()
+    crashed.mark_alive()
+    assert survived.diagnose(Scene("serving", exit_status=0)).cause.value == "silent_death"
+    assert crashed.diagnose(Scene("serving", exit_status=0)).cause.value == "gpu_oom"
+    crashed.mark_alive()
+    assert crashed.diagnose(Scene("serving", exit_status=0)).cause.value == "silent_death"
+
+
+def test_stages_of_a_start():
+    scanner, stages = LogScanner(), []
+    for line in [
+        *STARTING[-1:],
+        "model-00001-of-00004.safetensors:  12%|#   | 600M/4.9G [00:10<01:10, 60MB/s]",
+        "Loading safetensors checkpoint shards:  25% Completed | 1/4 [00:01<00:03,  1.1s/it]",
+        *logged(ENGINE, "INFO", "Dynamo bytecode transform time: 5.86 s"),
+        "Capturing CUDA graphs (decode, FULL):  40%|####   | 14/35 [00:02<00:03,  6.1it/s]",
+        READY,
+    ]:
+        assert not scanner.is_up
+        scanner.feed(as_bytes([line]))
+        stages.append(scanner.stage)
+    assert stages == ["starting the engine", "downloading", "loading weights", "compiling", "capturing graphs", None]
+    assert scanner.is_up
+
+
+def test_a_progress_bar_is_a_milestone_only_when_it_moves():
+    scanner = LogScanner()
+    scanner.feed(b"shards:  25%|#  | 1/4 [00:01]\rshards:  50%|## | 2/4 [00:02]\rshards:  50%|## | 2/4 [00:09]\r")
+    assert scanner.milestones == 2
+    scanner.feed(as_bytes(logged(ENGINE, "INFO", "No available shared memory broadcast block found in 60 seconds.")))
+    assert scanner.milestones == 2
+
+
+def test_a_headless_engine_says_when_it_is_up():
+    launched = logged(API, "INFO", "Launching 1 data parallel engine(s) in headless mode, with head node address x.")
+    ready = logged(ENGINE, "INFO", "init engine (profile, create kv cache, warmup model) took 3.00 s")
+    assert scan(launched, ready).is_up
+    assert not scan(ready).is_up
+
+
+def test_only_successful_inference_counts_as_completed():
+    def access(request, status):
+        return f'INFO:     10.0.0.7:1 - "{request} HTTP/1.1" {status}'
+
+    counted = [
+        ANSWERED,
+        access("POST /v1/embeddings", "200 OK"),
+        access("POST /root/v1/audio/transcriptions?x=1", "200 OK").replace("1.1", "1.0"),
+        'INFO:     10.0.0.7:1 - "\x1b[1mPOST /v1/completions HTTP/1.1\x1b[0m" \x1b[32m200 OK\x1b[0m',
+    ]
+    ignored = [
+        access("GET /health", "200 OK"),
+        access("POST /tokenize", "200 OK"),
+        access("POST /v1/completions", "400 Bad Request"),
+        access("POST /v1/chat/completions", "500 Internal Server Error"),
+        *logged(API, "INFO", f"Received request x: prompt: {ANSWERED!r}"),
+    ]
+    assert scan(counted, ignored).completed_requests == len(counted)
+
+
+def test_alarms_sound_for_a_death_and_not_for_a_real_healthy_life():
+    assert scan(real_log("stopped")).alarms == 0
+    assert scan(SERVING, VANISHED[0]).alarms > 0

@@ -1,0 +1,158 @@
+"""Messages that the labelled cases do not hold, and the hints and figures that aim a remedy."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.diagnosis.logs import API, ENGINE, OOM, SERVING, STARTING, crash, failed_start, logged, scan, stats
+from tests.support import ROOT
+from vguard.diagnosis.advice import advice_for
+from vguard.diagnosis.signatures import SIGNATURES
+from vguard.model.failure import Cause, Figures, Hint
+
+CHAINED = "\n\nThe above exception was the direct cause of the following exception:\n\n"
+NO_FILES = "ValueError: Invalid repository ID or local directory specified: 'a/b'."
+AT_START = [
+    (
+        "ValueError: Free memory on device (3/79 GiB) on startup is less than desired GPU memory utilization",
+        "",
+        "gpu_busy",
+    ),
+    ("RuntimeError: CUDA error: out of memory", "torch/cuda/memory.py:mem_get_info", "gpu_busy"),
+    ("ValueError: No available memory for the cache blocks.", "", "kv_cache_too_small"),
+    ("OSError: [Errno 28] No space left on device", "multiprocessing/shared_memory.py:__init__", "shm_exhausted"),
+    ("OSError: [Errno 14] Bad address", "vllm/v1/kv_offload/cpu/shared_offload_region.py:__init__", "shm_exhausted"),
+    (
+        "torch.distributed.DistBackendError: NCCL error in: x, unhandled system error\nLast error:\n"
+        "Error while creating shared memory segment /dev/shm/nccl-a (size 9637888)",
+        "",
+        "shm_exhausted",
+    ),
+    ("torch._inductor.exc.InductorError: OSError: [Errno 28] No space left on device", "", "disk_full"),
+    ("torch._inductor.exc.InductorError: RuntimeError: Failed to find C compiler.", "", "compile_error"),
+    ("EOFError: Ran out of input", "torch/_inductor/codecache.py:load", "compile_error"),
+    ("RuntimeError: unable to mmap 9 bytes from file <m>: Cannot allocate memory (12)", "", "host_oom"),
+    ("RuntimeError: CUDA error: no kernel image is available for execution on the device", "", "environment"),
+    ("ImportError: libcudart.so.12: cannot open shared object file: No such file or directory", "", "environment"),
+    ("vllm.third_party.pynvml.NVMLError_Unknown: Unknown Error", "", "gpu_hardware"),
+    (
+        "ValueError: Cannot provide a placement group of placement_group_specs=[] within 1800 seconds.",
+        "",
+        "ray_cluster",
+    ),
+    ("RuntimeError: Gloo connectFullMesh failed with [pair.cc:144] no error", "", "nccl_error"),
+    ("TimeoutError: Timed out waiting for engine core processes to start.", "", "worker_timeout"),
+    ("Exception: Error while deserializing header: HeaderTooLarge", "", "model_unavailable"),
+    ("ValueError: Model architectures ['X'] are not supported for now.", "", "model_unsupported"),
+    ("ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0.", "", "invalid_args"),
+    ("ValueError: Sleep mode is not supported.", "vllm/engine/arg_utils.py:create_engine_config", "invalid_args"),
+    ("torch.distributed.DistNetworkError: The server socket has failed to listen: EADDRINUSE", "", "port_in_use"),
+    ("ZeroDivisionError: division by zero", "", "engine_bug"),
+]
+
+
+@pytest.mark.parametrize(("exception", "frame", "expected"), AT_START)
+def test_message_at_start(exception, frame, expected):
+    diagnosis = scan(STARTING, failed_start(exception, frame or "x.py:f")).diagnose()
+    assert (diagnosis.cause.value, diagnosis.phase) == (expected, "startup")
+
+
+@pytest.mark.parametrize(
+    ("exception", "frame", "hints"),
+    [
+        (OOM, "gpu_worker.py:load_model", {Hint.WEIGHTS}),
+        (OOM, "gpu_model_runner.py:profile_run", {Hint.WARM_UP}),
+        (OOM, "gpu_model_runner.py:capture_model", {Hint.GRAPH_CAPTURE}),
+        (f"{OOM}{CHAINED}RuntimeError: CUDA out of memory occurred when warming up sampler", "x.py:f", {Hint.WARM_UP}),
+        (
+            "RuntimeError: NCCL error: x\nFailed to bind NVLink SHARP (NVLS) Multicast memory",
+            "x.py:f",
+            {Hint.MULTICAST},
+        ),
+        ("RuntimeError: Error 802: system not yet initialized", "x.py:f", {Hint.TRANSIENT}),
+        (f"httpx.ConnectError: no route{CHAINED}{NO_FILES}", "huggingface_hub/a.py:get", {Hint.TRANSIENT}),
+        (f"huggingface_hub.errors.GatedRepoError: 401{CHAINED}{NO_FILES}", "huggingface_hub/a.py:get", set()),
+        (NO_FILES, "x.py:f", set()),
+    ],
+)
+def test_hints_at_start(exception, frame, hints):
+    assert scan(STARTING, failed_start(exception, frame)).diagnose().hints == hints
+
+
+def test_the_stage_tells_where_memory_ran_out_when_the_frames_do_not():
+    bar = "Capturing CUDA graphs (decode, FULL):  40%|####      | 14/35 [00:02<00:03,  6.1it/s]"
+    assert scan(STARTING, bar, failed_start(OOM)).diagnose().hints == {Hint.GRAPH_CAPTURE}
+
+
+@pytest.mark.parametrize(
+    ("frame", "hints"),
+    [
+        ("vllm/v1/spec_decode/eagle.py:propose", {Hint.SPECULATION}),
+        ("vllm/v1/worker/gpu_model_runner.py:get_output", {Hint.ASYNC_SCHEDULING}),
+        ("torch/cuda/graphs.py:replay", {Hint.CUDA_GRAPH}),
+        ("vllm/model_executor/layers/linear.py:forward", set()),
+    ],
+)
+def test_hints_while_serving(frame, hints):
+    fault = crash("RuntimeError: CUDA error: an illegal memory access was encountered", frame)
+    assert scan(SERVING, fault).diagnose().hints == hints
+
+
+def test_figures_of_a_start_and_its_crash():
+    start = logged(
+        API,
+        "INFO",
+        "Chunked prefill is enabled with max_num_batched_tokens=8192.",
+        "Model loading took 15.25 GiB and 8.1 seconds",
+        "Model loading took 14.5 GiB and 8.1 seconds",
+        "Available KV cache memory: 52.5 GiB",
+        "Auto-fit max_model_len: reduced from 131072 to 90112 to fit in available KV cache memory",
+        "GPU KV cache size: 1,412,880 tokens",
+    )
+    dump = f"Dumping scheduler output for model execution: ids={list(range(60_000))}, total_num_scheduled_tokens=6001"
+    lines = [*STARTING, *start, *stats(running=57), *stats(running=4), *logged(ENGINE, "ERROR", dump), *crash(OOM)]
+    assert scan(lines).diagnose().figures == Figures(
+        batched_tokens=8192,
+        max_model_len=90112,
+        weights_gib=15.25,
+        kv_gib=52.5,
+        kv_tokens=1_412_880,
+        gpu_gib=79.11,
+        peak_seqs=57,
+        peak_batched_tokens=6001,
+    )
+
+
+@pytest.mark.parametrize(
+    ("message", "figures"),
+    [
+        ("number of tokens that can be stored in KV cache (23648).", {"kv_tokens": 23648, "estimated_max_len": 23648}),
+        ("exceeds available Mamba cache blocks. Please lower max_num_seqs to at most 433 or", {"mamba_max_seqs": 433}),
+        ("Chunked MM input disabled but max_tokens_per_mm_item (2496) is larger than", {"item_tokens": 2496}),
+        (
+            "Expected there to be 4 prompt updates corresponding to 4 image items, but instead found 3 prompt updates!",
+            {"item_modality": "image", "items_found": 3},
+        ),
+    ],
+)
+def test_figures_in_an_error(message, figures):
+    assert scan(failed_start(f"ValueError: {message}")).diagnose().figures == Figures(**figures)
+
+
+def test_no_message_is_hidden_by_a_signature_of_another_cause_above_it():
+    for index, signature in enumerate(SIGNATURES):
+        for message in signature.messages:
+            text = message.replace("...", " ").replace("#", "7").strip("^$")
+            assert signature.pattern.search(text), message
+            above = [other for other in SIGNATURES[:index] if not other.within and other.pattern.search(text)]
+            assert {other.cause for other in above} <= {signature.cause}, message
+
+
+def test_every_cause_has_advice():
+    assert all(advice_for(cause) for cause in Cause)
+
+
+def test_the_cause_reference_is_current():
+    page = subprocess.run([sys.executable, ROOT / "scripts/gen_causes_doc.py"], capture_output=True, check=True).stdout
+    assert page == (ROOT / "docs/causes.md").read_bytes(), "run scripts/gen_causes_doc.py > docs/causes.md"
