@@ -81,11 +81,17 @@ def test_sequences_stay_at_the_active_limit():
     assert Story(f"{LIMITS} --max-num-active-seqs 200").crash("gpu_oom")[SEQUENCES] == 200
 
 
+@pytest.mark.parametrize(("degrade", "batch"), [("safe", None), ("all", 4096)])
+def test_a_smaller_batch_on_a_multimodal_model_needs_degrade_all(degrade, batch):
+    assert Story(LIMITS, model=VISION, degrade=degrade).crash("gpu_oom").get(BATCH) == batch
+
+
 @pytest.mark.parametrize(
-    ("model", "degrade", "batch"), [(VISION, "safe", None), (None, "safe", None), (VISION, "all", 4096)]
+    ("args", "figures", "batch"),
+    [("", {}, 4096), ("", {"encoder_tokens": 8192}, None), ("--limit-mm-per-prompt.image 2", {}, None)],
 )
-def test_a_smaller_batch_needs_degrade_all_unless_the_model_is_known_to_be_text(model, degrade, batch):
-    assert Story(LIMITS, model=model, degrade=degrade).crash("gpu_oom").get(BATCH) == batch
+def test_a_model_that_cannot_be_read_is_multimodal_if_its_log_or_flags_say_so(args, figures, batch):
+    assert Story(f"{LIMITS} {args}", model=None).crash("gpu_oom", **figures).get(BATCH) == batch
 
 
 def test_warm_up_gets_fewer_sequences_first():

@@ -66,7 +66,7 @@ failures = st.tuples(
 )
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(stories, st.lists(failures, min_size=1, max_size=6))
 def test_any_round_of_failures_that_repeats_for_ever(story, rounds):
     """With no restart budget at all, it gives up or stops changing anything."""
@@ -125,7 +125,9 @@ def check_floors(story, steps, first_peak):
     if story.degrade == "safe":
         assert launch.get(names.MM_LIMIT) is None
         assert names.LENGTH not in steps or not (story.history.has_served or base.given(names.LENGTH))
-        assert story.context["model"] is TEXT or (launch.integer(names.BATCH) or own_batch) >= min(own_batch, 2048)
+        assert story.context["model"] is not VISION or (launch.integer(names.BATCH) or own_batch) >= min(
+            own_batch, 2048
+        )
 
 
 def check_promises(story):

@@ -91,14 +91,14 @@ def _draft_tokens(s: Situation) -> int:
 def _batch(s: Situation, wanted: int, gain: str) -> list[Move]:
     # No step can be larger than every sequence at full length, and some models fail on a B that is.
     new = max(min(wanted, s.sequences * (s.length or wanted)), _batch_floor(s))
-    # A model that could not be read may be multimodal, and then a smaller B can make it hang or reject items.
-    return s.move(BATCH, s.batch, new, gain, lossy=s.multimodal is not False) if new < s.batch else []
+    # A smaller B can make a multimodal model hang, or reject large items.
+    return s.move(BATCH, s.batch, new, gain, lossy=s.multimodal) if new < s.batch else []
 
 
 def can_starve_encoder(s: Situation) -> bool:
     """To 0.15, V1 spins for ever on a multimodal item that is larger than its encoder budget."""
     on_v1 = s.launch.text("VLLM_USE_V1") != "0" or s.launch.assumed_version >= (0, 11)
-    return bool(s.multimodal) and s.launch.assumed_version < (0, 16) and on_v1
+    return s.multimodal and s.launch.assumed_version < (0, 16) and on_v1
 
 
 def larger_batch(s: Situation) -> list[Move]:

@@ -68,11 +68,12 @@ class Situation:
         return self.figures.max_model_len or (model.max_len if model and given is None else None)
 
     @property
-    def multimodal(self) -> bool | None:
+    def multimodal(self) -> bool:
+        """By the model's files; for one that could not be read, by the log and the flags."""
         if self.context.model and self.context.model.multimodal is not None:
             return self.context.model.multimodal
         told = any(self.launch.get(flag) for flag in (MM_LIMIT, "--mm-processor-kwargs", "--media-io-kwargs"))
-        return True if told or self.figures.item_tokens else None
+        return told or bool(self.figures.encoder_tokens or self.figures.item_tokens)
 
     @property
     def chunked_prefill(self) -> bool:

@@ -34,10 +34,12 @@ def take(folder: Path, *, sign: bool = True) -> int:
     except BaseException:
         os.close(descriptor)
         raise
-    if sign:
-        with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):
+        if sign:
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, codec.dump(plain(Holder(places.this_host(), os.getpid()))), 0)
+        elif os.geteuid() == 0:  # `sudo vguard reset` may have made the file, and its owner must be able to open it
+            os.fchown(descriptor, folder.stat().st_uid, -1)
     return descriptor
 
 

@@ -1,0 +1,125 @@
+"""`status`, `incidents`, `restart` and `reset`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.standin.endings import GPU_OOM
+from tests.store.support import HISTORY, INCIDENT, STATUS
+from tests.support import wait_for
+from vguard.store.instance import InstanceStore
+
+
+@pytest.fixture
+def instance(guard):
+    """Makes an instance that this process holds, or with `state="stopped"` one that has ended."""
+    stores = []
+
+    def instance(name, state="serving"):
+        stores.append(store := InstanceStore.open(guard.state_dir, name, {}, pytest.fail))
+        store.save_history(HISTORY)
+        store.save_incident(INCIDENT)
+        store.save_status(replace(STATUS, name=name, state=state))
+        if state == "stopped":
+            store.close()
+        return store
+
+    yield instance
+    for store in stores:
+        store.close()
+
+
+def test_reset_leaves_a_serving_engine_alone_and_restart_brings_the_users_settings_back(guard, standin):
+    guard.env["VGUARD_STATE_DIR"] = str(guard.state_dir / ("longer-than-a-socket-address" * 4))
+    running = guard.serve("--api-key", "sesame-1234")
+    running.wait_until_serving()
+    running.client.headers["Authorization"] = "Bearer sesame-1234"
+    standin.crash(GPU_OOM)
+    running.wait_until_serving(2)
+    report = wait_for(
+        lambda: (text := guard.run("incidents", "last").stdout) and "did not serve" not in text and text, "it"
+    )
+    assert "sesame" not in report
+    assert report.split("\n")[-2].endswith(" ".join(standin.starts[1]["argv"][-3:]))
+    assert guard.run("reset").returncode == 0
+    running.wait_for_line("dropped on request")
+    assert (running.complete().status_code, len(standin.starts)) == (200, 2)
+    assert guard.run("restart").returncode == 0
+    running.wait_until_serving(3)
+    assert standin.starts[2]["argv"] == standin.starts[0]["argv"]
+    assert running.stop() == 0
+    assert running.status()["degraded"] == {}
+
+
+def test_with_no_instance_it_says_where_it_looked(guard):
+    result = guard.run("--name", "nobody-has-this", "status", "--json")
+    document = json.loads(result.stdout)
+    assert (result.returncode, document["state"], document["last_incident"]) == (3, "stopped", None)
+    assert f"looked in {guard.state_dir}, /var/lib/vguard" in result.stderr
+    assert not guard.state_dir.exists()
+
+
+def test_a_name_is_needed_only_when_several_run(guard, instance):
+    instance("old", "stopped")
+    instance("blue")
+    result = guard.run("status")
+    assert (result.returncode, result.stdout.split()[:2]) == (0, ["blue:", "serving"])
+    assert "\x1b" not in result.stdout
+    instance("green", "starting")
+    result = guard.run("restart")
+    assert result.returncode == 2
+    assert all(word in result.stderr for word in ("blue (serving", "green (starting", "--name"))
+    result = guard.run("--name", "green", "--json", "status")
+    assert (result.returncode, json.loads(result.stdout)["state"]) == (3, "starting")
+
+
+def test_an_ended_instance_can_be_read_and_reset_but_not_restarted(guard, instance):
+    store = instance("old", "stopped")
+    assert guard.run("incidents").stdout.split("\n")[1].split()[0] == INCIDENT.id
+    assert json.loads(guard.run("incidents", "--json", "2026").stdout)["outage_seconds"] == 42.5
+    wrong = guard.run("incidents", "1999")
+    assert (wrong.returncode, wrong.stderr.count("\n")) == (2, 1)
+    assert guard.run("restart").returncode == 3
+    assert "dropped --max-model-len, --gpu-memory-utilization" in guard.run("reset").stderr
+    assert (store.load_history().changes, store.recent_incidents(1)) == ((), [INCIDENT])
+    assert json.loads(guard.run("status", "--json").stdout)["degraded"] == {}
+
+
+# The interpreter may lie where that user cannot read, so all that is needed is imported first.
+AS_NOBODY = """
+import importlib, locale, os, sys
+from vguard.cli.main import main
+importlib.import_module("vguard.cli." + sys.argv[1])
+os.setgroups([])
+os.setgid(65534)
+os.setuid(65534)
+main()
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+def test_another_user_sees_the_status_and_nothing_more(guard, standin):
+    def as_nobody(word):
+        command = [sys.executable, "-c", AS_NOBODY, word]
+        return subprocess.run(command, env=guard.env, capture_output=True, text=True, cwd="/")
+
+    with tempfile.TemporaryDirectory() as root:
+        os.chmod(root, 0o755)
+        guard.env.update(VGUARD_STATE_DIR=root, VGUARD_NAME="one")
+        running = guard.serve()
+        running.wait_until_serving()
+        standin.crash(GPU_OOM)
+        running.wait_until_serving(2)
+        wait_for(lambda: "serving for" in as_nobody("status").stdout, "the status")
+        refused = [as_nobody(word) for word in ("incidents", "restart", "reset")]
+        Path(root, "one/control.sock").chmod(0o666)  # as on a file system that has no modes
+        refused.append(as_nobody("restart"))
+        assert [(result.returncode, "owner and root" in result.stderr) for result in refused] == [(2, True)] * 4
+        assert (running.stop(), len(standin.starts)) == (0, 2)
+        assert running.status()["degraded"]
