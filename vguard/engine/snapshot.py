@@ -24,9 +24,9 @@ Role = Literal["engine", "compiler", "compiler pool", "ray daemon", "other"]
 
 _COMPILER = re.compile(
     r"(.*-)?(nvcc|cicc|ptxas|cudafe\+\+|fatbinary|nvlink|hipcc|ninja|cc1|cc1plus|cc|c\+\+|gcc|g\+\+|clang|clang\+\+|ld)"
-    r"(-[\d.]+)?"
+    r"(-[\w.]+)?"
 )
-_RAY_DAEMON = re.compile(r"\b(raylet|gcs_server)\b|ray::IDLE|/ray/(dashboard|_private|autoscaler)/|ray-dashboard")
+_RAY_DAEMON = re.compile(r"/(raylet|gcs_server)\b|ray::IDLE|/ray/(dashboard|_private|autoscaler)/|ray-dashboard")
 _MOST_PROCESSES, _MOST_STACKS, _MOST_STACK_LINES = 64, 10, 60
 
 
@@ -48,7 +48,7 @@ class Look:
 
 def role_of(name: str, words: Sequence[str]) -> Role:
     program = os.path.basename(words[0]) if words else name
-    head = " ".join(words[:4])
+    head = " ".join(words[:3])
     if _COMPILER.fullmatch(program):
         return "compiler"
     if "compile_worker" in head:

@@ -127,7 +127,7 @@ class TokenProbe:
         status = next((status for status in reversed(statuses) if status not in _NO_SUCH_ROUTE), statuses[0])
         detail = f"vLLM answers the one-token request with {status}"
         if status in (401, 403):
-            return Answer(Outcome.REFUSED, f"{detail}; vguard knows only the key in --api-key or VLLM_API_KEY")
+            return Answer(Outcome.REFUSED, f"{detail}; vguard knows only a key that is in the arguments or variables")
         if status < 500 or status in _NO_SUCH_ROUTE:
             return Answer(Outcome.REFUSED, detail)
         return Answer(Outcome.UNAVAILABLE if status == 503 else Outcome.FAILED, detail)
@@ -183,7 +183,7 @@ def _status(response: httpx.Response) -> int:
 
 
 def _is_scaling(response: httpx.Response) -> bool:
-    return response.status_code == 503 and b"currently scaling" in response.content
+    return response.status_code == 503 and any(text in response.content for text in (b"currently scaling", b"retired"))
 
 
 def _silence() -> bytes:

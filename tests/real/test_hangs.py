@@ -1,0 +1,103 @@
+"""Hangs, and what only looks like one, on real vLLM. Run with `-s` to see how long each verdict took."""
+
+import contextlib
+import re
+import time
+
+import pytest
+
+from tests.support.real import START_TIMEOUT, load, titled
+
+pytestmark = pytest.mark.real
+
+SATURATED_SECONDS = 120
+
+
+def serve(guard, real, model, *args, options=()):
+    running = guard.serve(*real.ARGS, *args, model=model, options=options, env=real.QUICK)
+    running.wait_until_serving(timeout=START_TIMEOUT)
+    return running
+
+
+def freeze(running, title, number):
+    (process,) = titled(running, title)
+    process.suspend()
+    began = time.monotonic()
+    # Far below the 330 s that a stall gets when no process is seen to be stopped.
+    running.wait_for_line("cause: hang", number, timeout=100)
+    print(f"\nSIGSTOP of {title}: called a hang after {time.monotonic() - began:.1f} s")
+    assert running.said(f"(pid {process.pid}) is stopped")
+
+
+def comes_back(running, number):
+    running.wait_until_serving(number, timeout=START_TIMEOUT)
+    assert running.complete().status_code == 200
+
+
+def metric(running, name):
+    return sum(map(float, re.findall(rf"^vllm:{name}\{{.* (\S+)$", running.client.get("/metrics").text, re.M)))
+
+
+def one_token_requests(running):
+    text = running.client.get("/metrics").text
+    return float(re.search(r'^vllm:request_params_max_tokens_bucket\{.*le="1.0".* (\S+)$', text, re.M)[1])
+
+
+def stays_up(running, seconds):
+    until = time.monotonic() + seconds
+    running.wait_until(lambda: time.monotonic() > until or running.said("cause:"), "time to pass", seconds + 60)
+    assert not running.said("cause:")
+
+
+def test_a_stopped_engine_idle_and_under_load(real_guard, real):
+    running = serve(real_guard, real, real.gpt2)
+    assert running.said("starting: ")
+    freeze(running, "EngineCore", 1)
+    comes_back(running, 2)
+    with load(running.url) as flowing:
+        running.wait_until(flowing.is_set, "tokens")
+        freeze(running, "EngineCore", 2)
+    comes_back(running, 3)
+
+
+def test_a_stopped_worker(real_guard, real):
+    running = serve(real_guard, real, real.gpt2, "-tp", "2")
+    freeze(running, "Worker_TP1", 1)
+    comes_back(running, 2)
+
+
+@contextlib.contextmanager
+def long_queue(running):
+    with load(running.url, clients=24, max_tokens=400) as flowing:
+        running.wait_until(flowing.is_set, "tokens")
+        yield
+
+
+def test_saturated_idle_asleep_and_paused(real_guard, real):
+    real_guard.env["VLLM_SERVER_DEV_MODE"] = "1"
+    running = serve(real_guard, real, real.gpt2, "--max-num-seqs", "2", options=("--hang-timeout", "5"))
+    stays_up(running, 12)
+    assert one_token_requests(running) >= 1
+    assert running.status()["hangs_unseen"] is None
+
+    for rest, wake in (("/pause?mode=keep", "/resume"), ("/sleep?level=0", "/wake_up")):
+        running.client.post(rest).raise_for_status()
+        stays_up(running, 10)
+        running.client.post(wake).raise_for_status()
+        assert running.complete().status_code == 200
+
+    with long_queue(running):
+        running.wait_until(lambda: metric(running, "num_requests_waiting") >= 10, "a long queue")
+        sent = running.stdout.count("GET /is_sleeping")  # goes before each of vguard's requests
+        stays_up(running, SATURATED_SECONDS)
+        assert metric(running, "num_requests_running")
+        assert running.stdout.count("GET /is_sleeping") == sent
+
+
+def test_saturated_without_metrics(real_guard, real):
+    running = serve(
+        real_guard, real, real.gpt2, "--max-num-seqs", "2", "--disable-log-stats", options=("--hang-timeout", "5")
+    )
+    with long_queue(running):
+        stays_up(running, SATURATED_SECONDS)
+    assert running.said("a full queue looks like a hang")
