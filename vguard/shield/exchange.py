@@ -40,7 +40,7 @@ class Exchange:
         self._stream: Stream | None = None
         self._reached = False  # vLLM may have had the request
         self._broke = False
-        self.outcome = Outcome.UNSENT
+        self._outcome = Outcome.UNSENT
 
     async def run(self) -> web.StreamResponse:
         try:
@@ -53,32 +53,32 @@ class Exchange:
 
     async def _try_once(self) -> web.StreamResponse | None:
         job, upstream = await self._await_turn()
-        self.outcome = Outcome.LEFT
+        self._outcome = Outcome.LEFT
         try:
             try:
                 return await self.send(upstream)
             except aiohttp.ClientConnectorError:
-                self.outcome = Outcome.UNSENT
+                self._outcome = Outcome.UNSENT
                 if not await self._gate.has_died(upstream, Sign.FAINT):
                     await asyncio.sleep(0.25)  # its queue of connections is full
                 return None
             except Cut:
-                self.outcome = Outcome.CUT
+                self._outcome = Outcome.CUT
             except BROKEN as error:
                 if self.client.upload_failed:
                     raise ClientGone from error
-                if self.outcome is Outcome.SERVED and self.client.response is not None:
+                if self._outcome is Outcome.SERVED and self.client.response is not None:
                     return self.client.response
                 # One break proves little, since vLLM closes idle connections. A second gets a closer look.
                 died = await self._gate.has_died(upstream, Sign.STRONG if self._broke else Sign.FAINT)
-                self.outcome = Outcome.CUT if died else Outcome.LEFT
+                self._outcome = Outcome.CUT if died else Outcome.LEFT
                 if self._broke and not died:
                     raise deaths.hung_up() from None
                 self._broke = not died
             self._reached = True
             return await self._after_cut(job)
         finally:
-            self._gate.leave(job, self.outcome)
+            self._gate.leave(job, self._outcome)
 
     async def _after_cut(self, job: Job) -> web.StreamResponse | None:
         """None if the request is to be sent again."""
@@ -102,7 +102,7 @@ class Exchange:
             self._check_place()  # before the body is read, so that a flood costs little
         if self._kind in (Kind.INFERENCE, Kind.LOOKUP) or gate.upstream is None:
             await client.keep_body()
-        job = Job(self._kind, client.route, client.body, client.request.headers.get("Content-Type", ""))
+        job = self.job()
         turn = gate.enter(job)
         try:
             if not turn.done():
@@ -114,6 +114,10 @@ class Exchange:
         if isinstance(result, Failure):
             raise result
         return job, result
+
+    def job(self) -> Job:
+        client = self.client
+        return Job(self._kind, client.route, client.body, client.request.headers.get("Content-Type", ""))
 
     def _check_place(self) -> None:
         if self._kind is Kind.PROBE:
@@ -227,12 +231,12 @@ class Exchange:
             await self._judge(upstream, deaths.sign_in_answer(answer.status, beginning))
         outcome = Outcome.SERVED if answer.status == 200 else Outcome.REJECTED
         if client.response is not None:  # a stream was under way
-            self.outcome = Outcome.REJECTED
+            self._outcome = Outcome.REJECTED
             error = (parse_object(beginning) or {}).get("error")
             detail = f" ({error['message']})" if isinstance(error, dict) and "message" in error else ""
             raise deaths.interrupted(f"after its restart, vLLM answered {answer.status}{detail}")
         if beginning and content.at_eof():  # status, headers and body in one write
-            self.outcome = outcome
+            self._outcome = outcome
             headers = access.end_to_end(answer.headers.items())
             return web.Response(status=answer.status, reason=answer.reason, headers=headers, body=beginning)
         await client.begin(answer)
@@ -240,7 +244,7 @@ class Exchange:
         del beginning
         while data := await content.readany():
             await client.write(data)
-        self.outcome = outcome
+        self._outcome = outcome
         assert client.response is not None
         return client.response
 
@@ -260,7 +264,7 @@ class Exchange:
             data = await answer.content.readany()
         if not stream.done and outcome is Outcome.SERVED and client.route in (COMPLETIONS, CHAT):
             await self._judge(upstream, Sign.LIKELY)
-        self.outcome = outcome
+        self._outcome = outcome
         await client.begin(answer, same_length=False)
         await client.write(stream.rest())
         assert client.response is not None
@@ -268,7 +272,7 @@ class Exchange:
 
     async def _emit(self, answer: aiohttp.ClientResponse, data: bytes, stream: Stream, outcome: Outcome) -> None:
         if stream.done:  # clients hang up as soon as they have read this
-            self.outcome = outcome
+            self._outcome = outcome
         if data:
             await self.client.begin(answer, same_length=False)
             await self.client.write(data)

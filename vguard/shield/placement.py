@@ -8,7 +8,13 @@ from vguard.launch.flags import can_change
 from vguard.model.launch import Change, Endpoint, Launch, Value
 from vguard.shield.config import Config, Limits, Tls, Traits
 
-_TLS_FLAGS = ("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--ssl-cert-reqs", "--enable-ssl-refresh")
+_TLS_OFF: dict[str, Value] = {
+    "--ssl-keyfile": None,
+    "--ssl-certfile": None,
+    "--ssl-ca-certs": None,
+    "--ssl-cert-reqs": 0,
+    "--enable-ssl-refresh": False,
+}
 _GUARDED_SINCE = {"/v1": (0,), "/v2": (0, 22), "/inference": (0, 22), "/cohere": (0, 27)}
 # Each may treat /v1/completions differently from chat, or the prompt differently from the output.
 _PLUGS = ("--middleware", "--logits-processors", "--watermark-config", "--skip-tokenizer-init")
@@ -31,8 +37,8 @@ def why_not(launch: Launch, public: Endpoint, mode: str) -> str | None:
         return "port 0 names no port to own"
     if launch.get("--ssl-keyfile") and not launch.get("--ssl-certfile"):
         return "--ssl-keyfile is given without --ssl-certfile"
-    for flag in _TLS_FLAGS:
-        if launch.get(flag) and not can_change(launch, flag, None):
+    for flag, off in _TLS_OFF.items():
+        if launch.get(flag) and not can_change(launch, flag, off):
             return f"{flag} cannot be taken away from vLLM"
     return None
 
@@ -50,7 +56,9 @@ def moves(launch: Launch, address: str | int) -> list[Change]:
         Change(flag, launch.get(flag), value, "the shield owns the public address") for flag, value in place.items()
     ]
     changes += [
-        Change(flag, launch.get(flag), None, "the shield does the TLS") for flag in _TLS_FLAGS if launch.get(flag)
+        Change(flag, launch.get(flag), off, "the shield does the TLS")
+        for flag, off in _TLS_OFF.items()
+        if launch.get(flag)
     ]
     name = "FORWARDED_ALLOW_IPS"
     changes.append(Change(name, launch.get(name), "*", "vLLM learns the client's address from the shield"))

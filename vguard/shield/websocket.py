@@ -7,6 +7,7 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from vguard.shield.exchange import BROKEN, Exchange
+from vguard.shield.jobs import Job, Kind
 from vguard.shield.upstream import Upstream
 
 _MAX_MESSAGE = 16 * 2**20  # uvicorn's
@@ -19,6 +20,10 @@ def is_websocket(request: web.BaseRequest) -> bool:
 
 
 class WebSocketExchange(Exchange):
+    def job(self) -> Job:
+        """What it sends may crash the engine, so no suspect runs beside it. But it has no content to be known by."""
+        return Job(Kind.INFERENCE, self.client.route, None)
+
     async def send(self, upstream: Upstream) -> web.StreamResponse:
         request = self.client.request
         if not web.WebSocketResponse().can_prepare(request):

@@ -60,7 +60,7 @@ class ShieldGlue:
                 raise Unfit("it kept failing")
             self._private.clear()
         except Exception as error:  # whatever it is, vLLM must start
-            self._say(f"serving without the shield: {error}")
+            self._say(f"running without the shield: {error}")
             await self.close()
             return launch
         changes = placement.moves(launch, self._private.address)

@@ -1,0 +1,163 @@
+"""`vguard --shield serve`, end to end on the stand-in."""
+
+import json
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from tests.standin import toy_model
+from tests.standin.endings import GPU_OOM
+from tests.support import free_port, is_running, wait_for
+
+SHIELD = ("--shield",)
+TALKER = {"plugin": "talker"}
+
+
+def client_of(running, key="none"):
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{running.url}/v1", api_key=key, max_retries=0, timeout=120, http_client=http)
+
+
+def proxy_of(running):
+    def find():
+        return [
+            process
+            for process in psutil.Process(running.pid).children()
+            if "vguard.shield.process" in process.cmdline()
+        ]
+
+    return wait_for(find, "the shield's process")[0]
+
+
+def wait_for_counts(running, **counts):
+    wait_for(lambda: counts.items() <= running.status()["shield"].items(), f"the counts {counts}")
+
+
+@pytest.mark.parametrize("version", ["0.35.0", "0.9.0"])
+def test_clients_see_a_pause_and_not_an_error(guard, standin, version):
+    standin.install(version)
+    standin.script({**TALKER, "pause_after": 9}, {**TALKER, "hold": True})
+    admin = free_port()
+    running = guard.serve("--api-key", "sesame-1234", options=(*SHIELD, "--admin", f"127.0.0.1:{admin}"))
+    running.wait_until_serving()
+    assert str(running.port) in running.said("vguard: serving")[0]
+    client = client_of(running, "sesame-1234")
+    ask = {"model": "toy", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "temperature": 0}
+    expected = toy_model.answer(ask)["choices"][0]["message"]["content"]
+    with ThreadPoolExecutor() as pool:
+        cut = pool.submit(client.chat.completions.create, **ask)
+        stream = client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
+        chunks = [next(stream) for _ in range(9)]
+        wait_for(lambda: len(standin.requests) == 2, "both requests")
+        os.kill(standin.starts[0]["children"][0], 9)
+        standin.wait_for_start(2)
+        assert running.client.get("/health").status_code == 503
+        assert running.complete().status_code == 401
+        new = pool.submit(client.chat.completions.create, **ask)
+        wait_for(lambda: running.status()["shield"]["held"] >= 1, "the new request to be held")
+        standin.release()
+        chunks += stream
+        assert [each.result().choices[0].message.content for each in (cut, new)] == [expected] * 2
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == expected
+    assert (len({chunk.id for chunk in chunks}), chunks[-1].usage.completion_tokens) == (1, 30)
+    wait_for_counts(running, replayed=1, continued=1, quarantined=0)
+    metrics = httpx.get(f"http://127.0.0.1:{admin}/metrics", trust_env=False).text
+    assert 'action="continued"} 1.0' in metrics
+    assert "sesame-1234" not in " ".join(proxy_of(running).cmdline()) + "".join(running.lines)
+    assert running.stop() == 0
+
+
+def test_one_poisonous_request_among_fifty(guard, standin):
+    standin.script({**TALKER, "poison": GPU_OOM, "crowd": 50}, {**TALKER, "poison": GPU_OOM})
+    running = guard.serve(options=(*SHIELD, "--max-restarts", "1"))
+    running.wait_until_serving()
+    prompts = [f"number {number}" for number in range(49)]
+    prompts.insert(20, "POISON of a secret kind")
+    with ThreadPoolExecutor(50) as pool:
+        answers = dict(zip(prompts, pool.map(lambda prompt: running.complete(prompt=prompt), prompts), strict=True))
+    refusals = [answers.pop(prompts[20]), *(running.complete(prompt=prompts[20], user=str(n)) for n in range(10))]
+    assert {(each.status_code, each.json()["error"]["code"]) for each in refusals} == {(422, "request_quarantined")}
+    for prompt, answer in answers.items():
+        assert answer.json()["choices"] == toy_model.answer({"prompt": prompt, "max_tokens": 4})["choices"]
+
+    running.wait_until_serving(3)
+    assert running.complete().status_code == 200
+    first, degraded, restored = (start["argv"] for start in standin.starts)
+    assert first == restored != degraded
+    wait_for_counts(running, quarantined=11)
+    assert running.status()["degraded"] == {}
+    assert running.stop() == 0
+    incidents = guard.run("incidents", "--json").stdout
+    assert [json.dumps(each).count("sha256") > 0 for each in json.loads(incidents)["incidents"]] == [True, True]
+    written = [path.read_text() for path in guard.state_dir.rglob("*") if path.is_file()]
+    assert not any("secret kind" in text for text in [*written, running.stderr])
+
+
+def test_a_requested_restart_is_a_pause_too_and_giving_up_refuses_those_who_wait(guard, standin):
+    standin.script({**TALKER, "pause_after": 1}, TALKER, {"hold": True, "fail": {"ends": "exit 1"}})
+    running = guard.serve(options=(*SHIELD, "--max-restarts", "1"))
+    running.wait_until_serving()
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(running.complete)
+        wait_for(lambda: standin.requests, "the request")
+        guard.run("restart")
+        assert asked.result().status_code == 200
+
+        held = running.status()["shield"]["held"]
+        standin.crash(GPU_OOM)
+        standin.wait_for_start(3)
+        asked = pool.submit(running.complete)
+        wait_for(lambda: running.status()["shield"]["held"] > held, "the request to be held")
+        standin.release()
+        assert asked.result().status_code == 503
+    assert running.wait() == 75
+
+
+def test_nothing_stays_behind_when_vguard_is_killed(guard, standin):
+    running = guard.serve(options=SHIELD)
+    running.wait_until_serving()
+    assert running.complete().status_code == 200
+    proxy, private = proxy_of(running), Path(standin.starts[0]["argv"][-1].removeprefix("--uds="))
+    assert private.parent.stat().st_mode & 0o777 == 0o700
+    running.process.kill()
+    wait_for(lambda: not is_running(proxy) and not standin.living(), "every process to end")
+    assert not private.parent.exists()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", running.port))
+
+
+def test_a_killed_shield_comes_back_on_the_users_socket_file_and_vllm_is_left_alone(guard, standin, tmp_path):
+    running = guard.serve("--uds", "api.sock", options=SHIELD)
+    running.wait_until_serving()
+    proxy_of(running).kill()
+    running.wait_for_line("the shield failed")
+    folder = os.open(tmp_path, os.O_PATH)  # the folder's own path may be too long for a socket
+    with httpx.Client(transport=httpx.HTTPTransport(uds=f"/proc/self/fd/{folder}/api.sock"), timeout=60) as client:
+        assert client.post("http://localhost/v1/completions", json={"prompt": "a"}).status_code == 200
+    os.close(folder)
+    assert len(standin.starts) == 1
+    assert running.stop() == 0
+    assert not (tmp_path / "api.sock").exists()
+
+
+def test_where_it_cannot_shield_vllm_is_served_as_it_is(guard, standin):
+    running = guard.serve(options=(*SHIELD, "--mode", "observe"))
+    running.wait_until_serving()
+    assert len(running.said("shield")) == len(running.said("running without the shield: observe mode")) == 1
+    assert standin.starts[0]["argv"] == ["some/model", "--host", "127.0.0.1", "--port", str(running.port)]
+    assert running.status()["shield"] is None
+
+
+def test_a_shield_that_cannot_start_hands_the_port_to_vllm(guard, standin, tmp_path):
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/aiohttp.py").write_text("raise ImportError('built for another Python')")
+    running = guard.serve(options=SHIELD, env={"PYTHONPATH": tmp_path / "broken"})
+    running.wait_until_serving()
+    assert running.said("running without the shield: ImportError: built for another Python")
+    assert running.complete().status_code == 200
