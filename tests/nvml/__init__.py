@@ -102,13 +102,16 @@ class Driver:
         draft.replace(self._state)
 
 
-@pytest.fixture(scope="session")
-def nvml_library(tmp_path_factory):
-    compiler = shutil.which("cc") or shutil.which("gcc") or pytest.skip("the NVML stub needs a C compiler")
-    folder = tmp_path_factory.mktemp("nvml")
+def build_library(folder, compiler="cc"):
     source = Path(__file__).with_name("stub.c")
     subprocess.run([compiler, "-shared", "-fPIC", "-Wall", "-o", folder / "libnvidia-ml.so.1", source], check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    compiler = shutil.which("cc") or shutil.which("gcc") or pytest.skip("the NVML stub needs a C compiler")
+    return build_library(tmp_path_factory.mktemp("nvml"), compiler)
 
 
 @pytest.fixture

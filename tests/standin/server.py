@@ -89,7 +89,8 @@ class Server:
 
     def run(self):
         if self.step.get("ignore_term"):
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_IGN)
         self.start_engine()
         raw_env = Path("/proc/self/environ").read_bytes().split(b"\0")[:-1]
         self.record(
@@ -118,7 +119,8 @@ class Server:
         if "plugin" in self.step:
             importlib.import_module("tests.standin." + self.step["plugin"]).setup(self)
         if not self.step.get("ignore_term"):
-            signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=self.shut_down).start())
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: threading.Thread(target=self.shut_down).start())
         signal.signal(signal.SIGUSR2, lambda *_: self.end(json.loads(self.read("ending.json"))))
         threading.Thread(target=self.watch_engine, daemon=True).start()
         say([f"INFO {STAMP} [api_server.py:1] Starting vLLM API server 0", "INFO:     Application startup complete."])

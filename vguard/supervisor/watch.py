@@ -16,7 +16,6 @@ class Observations:
     stage: str | None = None
     stage_since: float | None = None  # epoch
     progressed_at: float | None = None  # epoch: the last sign of life of the start
-    awaits: str | None = None  # another rank, without which this one cannot be up
     hangs_unseen: str | None = None
     awaits: str | None = None  # the rank that a follower has yet to reach
     idle_since: float | None = None  # on `Watch.clock`; None unless the engine is known to have no work

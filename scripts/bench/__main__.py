@@ -1,0 +1,35 @@
+"""Runs inside tests/cpu_vllm/isolated.sh; scripts/bench.sh sets that up."""
+
+import argparse
+import json
+import os
+import re
+from pathlib import Path
+
+from scripts.bench import faults, overhead, report
+from tests.support import ROOT
+from tests.support.real import RealVllm
+
+parser = argparse.ArgumentParser(
+    prog="scripts/bench.sh", description="vguard beside standard-supervisor, on real vLLM."
+)
+parser.add_argument("--trials", type=int, default=3, help="of each fault; the engine is killed 2N + 1 times")
+parser.add_argument("--json", type=Path, default=ROOT / "build/bench.json", help="where every trial is kept")
+parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
+options = parser.parse_args()
+
+real, results = RealVllm(os.environ["VGUARD_TEST_VLLM"]), {}
+options.json.parent.mkdir(exist_ok=True)
+for name, part in (("overhead", overhead), ("faults", faults)):
+    results[name] = part.measure(real, options.trials)
+    options.json.write_text(json.dumps(results, indent=1))
+
+tables = report.tables(results)
+print(*tables.values(), sep="\n\n")
+if options.write:
+    page = ROOT / "docs/benchmarks.md"
+    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+    page.write_text(
+        marked.sub(lambda place: f"<!-- {place[1]} -->\n{tables[place[1]]}\n<!-- end -->", page.read_text())
+    )
+    report.draw(results["faults"], ROOT / "docs/outage.svg")

@@ -1,0 +1,114 @@
+"""How long each fault keeps clients from an answer, under each supervisor."""
+
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from scripts.bench.server import FULL, PEER, PLAIN, Load, Server, born, now, until
+from tests.standin.endings import GPU_OOM
+from tests.standin.install import StandIn
+from tests.support import is_running
+
+ARMS = (PEER, PLAIN, FULL)
+IN_FLIGHT = 0.5  # an answer this soon after the fault was already on its way
+# How long a supervisor is given before it counts as not recovering: well beyond the slowest that does.
+PATIENCE = {"engine frozen": 60, "hopeless": 30, "stand-in": 15}
+REAL_FAULTS = {
+    "engine killed": ("EngineCore", signal.SIGKILL),
+    "API server killed": ("api", signal.SIGKILL),
+    "engine frozen": ("EngineCore", signal.SIGSTOP),
+    "worker killed": ("Worker_TP1", signal.SIGKILL),
+}
+
+
+def strike(server, fault):
+    title, number = REAL_FAULTS[fault]
+    load = Load(server.url)
+    until(lambda: len(load.results) >= 20, 60)
+    old = [api := server.find("api"), *api.children(recursive=True)]
+    victim, at = server.find(title), now()
+    victim.send_signal(number)
+    back = until(lambda: load.first_answer(at + IN_FLIGHT), PATIENCE.get(fault, 120))
+    trial = {"outage": back and back - at, "failed": load.failures(), "left": sum(map(is_running, old))}
+    if not back:  # the clients still wait; the supervisor is helped out for the next trial
+        trial["failed"] += 4
+        victim.kill()
+    elif server.arm != PEER:
+        noticed = server.said("vguard: vLLM ", since=at)
+        spawned = server.said("from the standby", since=at) or born(server.find("api").pid)
+        trial |= {"noticing": noticed - at, "clearing": spawned - noticed, "starting": back - spawned}
+    load.stop()
+    server.wait_until_ready(since=at)
+    for process in filter(is_running, old):
+        process.kill()
+    return trial
+
+
+def hopeless(arm, real):
+    """No supervisor can help. The measure is how soon it says so, and how many launches that takes."""
+    words = [real.gpt2, *real.ARGS, "--no-enable-chunked-prefill", "--max-num-batched-tokens", 512]
+    server = Server(arm, real, words)
+    ended = until(lambda: server.process.poll() is not None and now(), PATIENCE["hopeless"])
+    launches = sum(" spawned: " in line or "vguard: cause:" in line for _, line in server.lines)
+    server.close()
+    return {"verdict": ended - server.began if ended else None, "launches": launches}
+
+
+def repeating_crash(arm, real):
+    """On the stand-in: every request ends in an out-of-memory, until utilization is lowered twice."""
+    with tempfile.TemporaryDirectory(prefix="vguard-bench-") as folder:
+        standin = StandIn(Path(folder))
+        standin.script({"when": "float(arg('--gpu-memory-utilization')) > 0.87", "crash": GPU_OOM})
+        words = ["m", "--gpu-memory-utilization", 0.95]
+        server = Server(arm, real, words, standin.executable).wait_until_ready()
+        load, at = Load(server.url, patience=PATIENCE["stand-in"]), now()
+        back = until(lambda: load.first_answer(at), PATIENCE["stand-in"])
+        current = {standin.starts[-1]["pid"], *standin.starts[-1]["children"]}
+        left = sum(process.pid not in current for process in standin.living())
+        trial = {"outage": back and back - at, "failed": load.failures(), "left": left}
+        load.stop()
+        server.close()
+        standin.clean_up()
+    return trial
+
+
+def measure(real, trials):
+    results = {}
+
+    def note(fault, arm, trial):
+        results.setdefault(fault, {}).setdefault(arm, []).append(trial)
+        print(fault, "|", arm, "|", trial, file=sys.stderr, flush=True)
+
+    # Idle single-process servers use next to no CPU, so these take turns, and drift hits all alike.
+    servers = []
+    try:
+        for arm in ARMS:
+            servers.append(Server(arm, real, [real.gpt2, *real.ARGS]))
+            servers[-1].wait_until_ready()
+        for fault, rounds in (
+            ("engine killed", 2 * trials + 1),
+            ("API server killed", trials),
+            ("engine frozen", trials),
+        ):
+            for _ in range(rounds):
+                for server in servers:
+                    note(fault, server.arm, strike(server, fault))
+    finally:
+        for server in servers:
+            server.close()
+    for arm in ARMS:
+        server = Server(arm, real, [real.gpt2, *real.ARGS, "-tp", 2])
+        try:
+            server.wait_until_ready()
+            for _ in range(trials):
+                note("worker killed", arm, strike(server, "worker killed"))
+        finally:
+            server.close()
+        time.sleep(1)
+    for arm in ARMS:
+        for _ in range(trials):
+            note("hopeless", arm, hopeless(arm, real))
+            note("stand-in", arm, repeating_crash(arm, real))
+    return results

@@ -1,0 +1,145 @@
+"""One server under one kind of supervision, and the clients that keep it busy."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+import threading
+import time
+
+import httpx
+import psutil
+
+from tests.support import free_port, is_running
+from tests.support.guard import VGUARD
+from vguard.engine import procfs
+
+PEER, PLAIN, FULL, BARE = "standard-supervisor", "vguard", "vguard --standby --shield", "bare vLLM"
+START_LIMIT = 300
+
+
+def now():
+    """The clock that a process's start time is on."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def born(pid):
+    return procfs.look(pid).born / os.sysconf("SC_CLK_TCK")
+
+
+def until(condition, limit):
+    deadline = now() + limit
+    while not (value := condition()) and now() < deadline:
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    def __init__(self, arm, real, words, vllm=None, env=None):
+        self.arm, self.port = arm, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._folder = tempfile.TemporaryDirectory(prefix="vguard-bench-")
+        folder, self.vllm = self._folder.name, str(vllm or real.executable)
+        serve = ["serve", *map(str, words), "--host", "127.0.0.1", "--port", str(self.port)]
+        # Each fault is to meet a supervisor with no back-off pending, as after a day of serving.
+        guard = [VGUARD, "--vllm", self.vllm, "--state-dir", folder, "--stable-after", "1", *arm.split()[1:]]
+        command = {BARE: [self.vllm], PEER: [str(real.bin / PEER), self.vllm]}.get(arm, guard)
+        env = {
+            **os.environ,
+            **(env or {}),
+            "PATH": f"{real.bin}:{os.environ['PATH']}",
+            "STANDARD_AUTO_INSTALL_REQ": "false",
+            "SUPERVISOR_CONFIG_PATH": f"{folder}/supervisord.conf",
+            "SUPERVISOR_SUPERVISORD_PIDFILE": f"{folder}/supervisord.pid",
+        }
+        self.lines = []  # of the supervisor, each with the time at which it came
+        self.known = set()
+        self.began = now()
+        self.process = subprocess.Popen([*command, *serve], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        for line in self.process.stdout:
+            if line.startswith(b"vguard:") or b" spawned: " in line:
+                self.lines.append((now(), line.decode(errors="replace")))
+
+    def said(self, *texts, since=0):
+        return next((at for at, line in self.lines if at >= since and any(text in line for text in texts)), None)
+
+    def tree(self):
+        with contextlib.suppress(psutil.Error):
+            top = psutil.Process(self.process.pid)
+            found = [top, *top.children(recursive=True)]
+            self.known.update(found)
+            return found
+        return []
+
+    def find(self, title):
+        """`EngineCore`, `Worker_TP1`, or `api` for the engine's parent."""
+        if title == "api":
+            return self.find("EngineCore").parent()
+        return next(
+            process for process in self.tree() if is_running(process) and title in " ".join(process.cmdline()[:1])
+        )
+
+    def answers(self):
+        with contextlib.suppress(httpx.HTTPError):
+            return httpx.get(f"{self.url}/health", trust_env=False).is_success
+
+    def wait_until_ready(self, since=0):
+        deadline = now() + START_LIMIT
+        while not self.answers():
+            if now() > deadline or self.process.poll() is not None:
+                raise SystemExit(f"{self.arm} did not come up: {self.lines}")
+            time.sleep(0.1)
+        self.ready_at = now()
+        if "--standby" in self.arm and not until(lambda: self.said("standby ready", since=since), START_LIMIT):
+            raise SystemExit(f"no standby: {self.lines}")
+        return self
+
+    def close(self):
+        self.tree()
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        for process in self.known:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+
+class Load:
+    """Clients that each ask for a few tokens, over and over, with no retry of their own."""
+
+    def __init__(self, url, clients=4, pause=0.25, tokens=4, patience=120):
+        self.results = []  # when each request ended, and whether it was answered
+        self._done = threading.Event()
+        self._body = {"prompt": "Once upon a time", "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        self._client = httpx.Client(base_url=url, trust_env=False, timeout=patience)
+        self._threads = [
+            threading.Thread(target=self._ask, args=(pause, index / clients), daemon=True) for index in range(clients)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _ask(self, pause, offset):
+        self._done.wait(pause * offset)
+        while not self._done.wait(pause):
+            try:
+                answered = self._client.post("/v1/completions", json=self._body).is_success
+            except httpx.HTTPError:
+                answered = False
+            self.results.append((now(), answered))
+
+    def first_answer(self, since):
+        return next((at for at, answered in self.results if answered and at > since), None)
+
+    def failures(self):
+        return sum(not answered for _, answered in self.results)
+
+    def stop(self):
+        self._done.set()
+        for thread in self._threads:
+            thread.join()
+        self._client.close()
