@@ -145,6 +145,14 @@ def test_waits_are_bounded_when_vllm_serves_briefly_between_them_but_not_when_it
     assert (brief.outcome, stable.outcome) == (75, "wait")
 
 
+def test_waits_are_bounded_when_vllm_dies_before_vguard_sees_it_serve():
+    story = Story()
+    story.serve(seconds=3600)
+    for _ in range(MAX_WAITS + 1):
+        story.fail("ray_cluster", "serving")
+    assert story.outcome == 75
+
+
 def test_a_path_that_has_served_is_waited_for():
     story = Story()
     story.crash("engine_bug")

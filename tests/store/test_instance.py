@@ -5,6 +5,7 @@ import shutil
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -257,3 +258,14 @@ def test_a_reset_by_root_leaves_the_files_to_their_owner(open_store):
     assert survey.reset_history(store.folder, lambda history: replace(history, steps=())) == HISTORY
     assert [path.stat().st_uid for path in store.folder.iterdir()] == [65534] * 3
     assert store.load_history().degraded == ()
+
+
+def test_a_status_that_is_being_replaced_never_reads_as_failed(open_store):
+    store = open_store()
+    store.save_status(STATUS)
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(lambda: [store.save_status(replace(STATUS, restarts=count)) for count in range(300)])
+        states = {survey.look(store.folder).summary.state}
+        while not writer.done():
+            states.add(survey.look(store.folder).summary.state)
+    assert (states, survey.look(store.folder).summary.restarts) == ({"serving"}, 299)

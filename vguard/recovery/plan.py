@@ -11,11 +11,11 @@ from typing import Literal
 
 from vguard.launch.defaults import is_multi_node
 from vguard.model import exits
-from vguard.model.failure import Cause, Diagnosis, Hint
+from vguard.model.failure import Cause, Diagnosis, Figures, Hint
 from vguard.model.history import Failure, History, Step
 from vguard.model.launch import Change, Launch
 from vguard.recovery import undo
-from vguard.recovery.history import DAY, differences, settings_digest, with_steps
+from vguard.recovery.history import DAY, differences, served, settings_digest, with_steps
 from vguard.recovery.ladders import Remedy, ladder
 from vguard.recovery.proposals import propose, what_would_fit
 from vguard.recovery.situation import Context, Move, Situation
@@ -58,6 +58,9 @@ def plan(diagnosis: Diagnosis, base: Launch, history: History, context: Context)
     if Hint.PEER_LOST in diagnosis.hints:  # not this rank's failure, so it counts towards nothing here
         return Plan("restart", "another rank failed first; the next start is unchanged", history)
     failure = Failure(diagnosis.cause, diagnosis.phase or "startup", context.now)
+    seen_serving = history.served_at is not None and all(old.time <= history.served_at for old in history.failures)
+    if failure.phase == "serving" and not seen_serving:  # it came up and died between two of vguard's probes
+        history = served(history, base, Figures(), context.now)
     history = _noted(history, failure, diagnosis.figures.peak_seqs, context)
     s = Situation(base.with_changes(history.changes), failure, diagnosis.hints, diagnosis.figures, history, context)
     return _outside_trouble(s) or (_after_serving(s) if s.serving else _after_failed_start(s, base))
