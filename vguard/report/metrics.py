@@ -44,12 +44,12 @@ def _instance(status: Status) -> Iterator[Metric]:
 
     # Every cause starts at 0, because increase() misses the event that creates a series.
     restarts = CounterMetricFamily("vguard_restarts_total", "Restarts of vLLM, by cause.", labels=["cause"])
-    for cause, count in ({cause.value: 0 for cause in Cause} | dict(status.restarts_by_cause)).items():
-        restarts.add_metric([str(cause)], count)
+    for cause in dict.fromkeys([*map(str, Cause), "requested", *status.restarts_by_cause]):
+        restarts.add_metric([cause], status.restarts_by_cause.get(cause, 0))
     yield restarts
 
     yield CounterMetricFamily(
-        "vguard_outage_seconds_total", "Time from each failure until vLLM served again.", status.outage_seconds
+        "vguard_outage_seconds_total", "Time not serving, since vLLM first served.", status.outage_seconds
     )
     yield GaugeMetricFamily("vguard_degraded", "1 while a remedy for a failure is in force.", bool(status.degraded))
     yield GaugeMetricFamily(
