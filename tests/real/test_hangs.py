@@ -101,3 +101,17 @@ def test_saturated_without_metrics(real_guard, real):
     with long_queue(running):
         stays_up(running, SATURATED_SECONDS)
     assert running.said("a full queue looks like a hang")
+
+
+def test_an_embedding_model_is_asked_on_its_own_route(real_guard, real):
+    running = serve(real_guard, real, real.smol, "--runner", "pooling", options=("--hang-timeout", "10"))
+    running.wait_until(lambda: 'POST /v1/embeddings HTTP/1.1" 200' in running.stdout, "the request")
+    assert running.status()["hangs_unseen"] is None
+
+
+def test_one_data_parallel_engine_stops_while_the_other_works(real_guard, real):
+    running = serve(real_guard, real, real.gpt2, "-dp", "2", "--api-server-count", "1")
+    with load(running.url, clients=4) as flowing:
+        running.wait_until(flowing.is_set, "tokens")
+        freeze(running, "EngineCore_DP1", 1)
+    assert running.said("engine 1 made no progress")

@@ -273,6 +273,12 @@ def test_a_full_queue_that_does_not_move():
     assert world.run(10) >= 5
 
 
+def test_a_queue_that_was_last_seen_before_the_metrics_went_counts_for_nothing():
+    world = busy(5)
+    world.set(metrics=False, reply=FULL, gpus_idle=True)
+    assert world.run(1000) is None
+
+
 @pytest.mark.parametrize(("reply", "is_hang"), [(FAILED, True), (FULL, False), (REFUSED, False)])
 def test_an_idle_engine_that_used_to_answer(reply, is_hang):
     world = World(5)

@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import pynvml as nvml
@@ -36,15 +35,18 @@ def send(**message: Any) -> None:
         print(json.dumps(message), flush=True)
 
 
-@dataclass
 class Device:
-    """A GPU, or a MIG instance of one."""
+    """A GPU, or a MIG instance of one. Not a dataclass: `vguard check` would wait for that import."""
 
-    index: int
-    handle: Any = None
-    parent: "Device | None" = None
-    instance: int | None = None
-    fault: str | None = None
+    def __init__(
+        self,
+        index: int,
+        handle: Any = None,
+        parent: "Device | None" = None,
+        instance: int | None = None,
+        fault: str | None = None,
+    ) -> None:
+        self.index, self.handle, self.parent, self.instance, self.fault = index, handle, parent, instance, fault
 
     @property
     def board(self) -> Any:

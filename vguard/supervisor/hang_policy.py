@@ -211,7 +211,7 @@ class HangJudge:
             else:
                 engine.quiet_since, self._stall = now, None
         elif answer.outcome is not Outcome.REFUSED and (
-            engine.has_requests or (self._has_served and answer.outcome is Outcome.FAILED)
+            (self._has_metrics and engine.has_requests) or (self._has_served and answer.outcome is Outcome.FAILED)
         ):
             stall.detail, stall.retry_at = answer.detail, now + self.limits.quiet
         else:
