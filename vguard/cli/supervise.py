@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -44,6 +45,8 @@ def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]])
     # vLLM 0.8.x signals its parent. A handler, unlike SIG_IGN, is not passed on to children.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # inherited as ignored, it would hide every exit status
+    # httpx does without its command line if that cannot be imported. With it would come rich and pygments.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     outlets = Outlets()
     scrub = Scrubber(None, _own_secrets(settings))
     try:
