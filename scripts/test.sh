@@ -18,5 +18,5 @@ $real || exit 0
 
 need_cpu_vllm
 # A selection of tests may leave nothing to run in one of the groups, which pytest reports as status 5.
-pytest -m install "$@" || [ $? = 5 -a $# -gt 0 ]
-tests/cpu_vllm/isolated.sh pytest -n 2 --dist loadgroup -m "real and not install" --durations 10 "$@" || [ $? = 5 -a $# -gt 0 ]
+pytest -m install "$@" || (($? == 5 && $# > 0))
+tests/cpu_vllm/isolated.sh pytest -n 2 --dist loadgroup -m "real and not install" --durations 10 "$@" || (($? == 5 && $# > 0))
