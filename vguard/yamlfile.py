@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import stat
 from dataclasses import dataclass
 from typing import Any
@@ -46,9 +47,12 @@ class _Loader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
-def read_yaml(path: str, *, pipe_ok: bool = False) -> Document:
-    """Without `pipe_ok` only a regular file is read, since what we take from a pipe is lost to its next reader."""
-    text, encoding = _decode(_read(path, pipe_ok))
+def read_yaml(path: str, *, ours: bool = False) -> Document:
+    """A file that is not `ours` is read as strictly as PyYAML does, and never from a pipe, which we would drain."""
+    text, encoding = _decode(_read(path, pipe_ok=ours))
+    if ours:
+        # No-break spaces come with text pasted from a web page. PyYAML rejects a tab even where YAML allows it.
+        text = re.sub(r"(?<=\S)[ \t]+", lambda gap: gap[0].replace("\t", " "), text.replace("\u00a0", " "))
     try:
         return _parse(path, text, encoding)
     except (OverflowError, RecursionError):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from vguard.launch.hints import about_unknown
 from vguard.launch.table import spellings
 from vguard.launch.words import Word
 from vguard.model.launch import Remark
@@ -89,7 +90,10 @@ def _switched_off(key: str, where: str, version: Version, serve: bool, config: C
         message = f"{where}: vLLM drops `{key}: false`, so it keeps its default"
         remedy = f"Write `no-{name}: true`." if f"--no-{name}" in known else f"Pass --{name}=False on the command line."
         config.remarks.append(Remark("config-ignored", spelling.flag.name, message, remedy))
-    elif not spelling and "." in key:
+    elif "." in key:
         message = f"{where}: vLLM drops `{key}: false`"
         config.remarks.append(Remark("config-ignored", f"--{name}", message, 'Put "false" in quotes.'))
+    elif not spelling:
+        message, remedy = about_unknown(version, f"--{name}")
+        config.remarks.append(Remark("unknown-flag", f"--{name}", f"{where}: {message}", remedy))
     return []

@@ -40,7 +40,9 @@ def successor(flag: str) -> str | None:
 
 
 def nearest(word: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(word[:80].lower(), list(valid), n=1, cutoff=cutoff)), None)
+    word = word[:80].lower()
+    close = difflib.get_close_matches(word, list(valid), n=3, cutoff=cutoff)
+    return next((each for each in close if each.startswith(word)), close[0] if close else None)
 
 
 def nearest_flag(version: Version | None, word: str) -> str | None:

@@ -40,9 +40,11 @@ def parse(words: Sequence[str], config: Sequence[Word], version: Version | None,
         given = _model_first(given, release, reading.remarks)
         reading.remarks += _misplaced_model(given, config, release)
     reading.uses, loose = scan(_with_config(given, config, serve), release)
-    for use in reading.uses:
-        for remark in _apply(use, reading.options, release):
-            reading.remarks.append(_placed(remark, use.word))
+    for before, use in zip([None, *reading.uses], reading.uses, strict=False):
+        remarks = _apply(use, reading.options, release)
+        # A key that starts with a dash reads as a flag, and must not be quoted as one.
+        if not (before and is_secret_flag(before.typed) and not before.texts and not use.is_exact):
+            reading.remarks += [_placed(remark, use.word) for remark in remarks]
     _take_model(reading, loose, release, serve)
     # --omni hands the words to another program's parser, and Python releases disagree about `--`.
     if not is_known(version) or "--omni" in words or "--" in words:
@@ -108,6 +110,8 @@ def _apply(use: Use, options: dict[str, Value], version: Version) -> list[Remark
     if not use.is_exact and "removed" in entries().get(use.typed, {}):
         message, remedy = hints.about_unknown(version, use.typed)
         remarks.append(Remark("unknown-flag", use.typed, f"{message}, and now reads as {use.matches[0]}", remedy))
+    if flag.name == "--config" and use.word.text == "--config" and not use.word.where:
+        return []  # a second one, which config_file reports
     if flag.name == "--config":
         message = f"vLLM accepts {use.typed}{'=FILE' if use.attached is not None else ''} but never reads the file"
         return [Remark("config-ignored", "--config", message, "Write --config FILE, as two words.")]
@@ -123,6 +127,9 @@ def _apply(use: Use, options: dict[str, Value], version: Version) -> list[Remark
     if not texts:
         remedy = f"Give it one, or drop it. If the value starts with a dash, write {flag.name}=VALUE."
         return [Remark("bad-value", flag.name, f"{use.typed} needs a value", remedy, sure)]
+    if any(word.dotted and word.text.startswith("-") for word in use.values):
+        message = f"vLLM takes the negative value of {flag.name} for a dotted key"
+        return [Remark("bad-value", flag.name, message, f"Write {flag.name}=VALUE.")]
     values: list[Any] = []
     for text in texts:
         try:
@@ -139,9 +146,7 @@ def _apply(use: Use, options: dict[str, Value], version: Version) -> list[Remark
 
 
 def _not_a_flag(use: Use, version: Version) -> Remark:
-    if not use.matches:
-        return Remark("unknown-flag", use.typed, *hints.about_unknown(version, use.typed))
-    if use.typed in entries():
+    if not use.matches or use.typed in entries():
         return Remark("unknown-flag", use.typed, *hints.about_unknown(version, use.typed))
     shown = ", ".join(sorted(use.matches, key=len)[:4]) + (", ..." if len(use.matches) > 4 else "")
     return Remark("ambiguous-flag", use.typed, f"{use.typed} could mean {shown}", "Spell the flag in full.")
@@ -198,6 +203,8 @@ def _meant_number(text: str, kind: str) -> int | float | None:
 
 def _not_a_choice(flag: Flag, value: Any) -> list[Remark]:
     """Never certain: plugins add choices, and vLLM lets some be spelt more freely."""
+    if flag.type == "config" and not isinstance(value, dict | None):
+        return [Remark("bad-value", flag.name, f"{flag.name} takes a JSON object", """Write it like '{"key": 1}'.""")]
     choices = {str(choice).lower(): choice for choice in flag.choices}
     text = str(value).lower()
     if not choices or value is None or text in choices or text.replace("-", "_") in choices:

@@ -43,11 +43,16 @@ def read_command(command: Sequence[str], env: Mapping[str, str], version: Versio
 def _read(
     program: tuple[str, ...], words: tuple[str, ...], env: dict[str, str], version: Version | None, *, serve: bool
 ) -> Launch:
+    found = locate(program)
+    wrapped = found is not None and found.start > 0
     config = read_config(words, nearest_known(version), serve=serve)
     remarks = config.remarks
-    if not is_known(version) or "--omni" in words:
+    unread = not config.words and any(remark.kind == "config-file" for remark in remarks)
+    # A wrapper may change the folder, or write the file.
+    unseen = config.unseen or (unread and wrapped)
+    if unseen or not is_known(version) or "--omni" in words:
         remarks = [replace(remark, certain=False) for remark in remarks]
-    if config.unseen:
+    if unseen:
         # Half of the options would lead to wrong refusals, and to probing the wrong port.
         return Launch(program + words, (), env, version, {}, tuple(remarks), opaque=True)
     try:
@@ -55,7 +60,6 @@ def _read(
     except RecursionError:  # a key with thousands of dots
         return Launch(program + words, (), env, version, {}, tuple(remarks), opaque=True)
     # With the file unread, its model is missing too; that is not a second fault.
-    unread = bool(remarks) and not config.words
     remarks += [remark for remark in reading.remarks if not (unread and remark.kind == "model")]
     if config.path is None:
         return Launch(program, words, env, version, reading.options, tuple(remarks))

@@ -33,8 +33,11 @@ _NAMED = re.compile(
     rf"(?P<value>{_LIST}|{_QUOTED}|{_SCHEME}{_BARE})",
     re.IGNORECASE,
 )
+_PROSE = r"(?:a|and|as|belongs|flag|for|has|if|in|is|must|needs|on|option|or|takes|the|to|was|when|with)(?!\S)"
 _AFTER_FLAG = re.compile(
-    rf"""(?P<name>--(?:api[-_]key|hf[-_]token|seed[-_]token)(?: +|['"], ))(?P<value>{_QUOTED}|(?!-){_BARE})"""
+    rf"""(?P<name>--(?:api[-_]key|hf[-_]token|seed[-_]token)(?: +|['"], ))"""
+    # --api-key takes several; the further ones are told from prose by a digit, dash or underscore.
+    rf"(?P<value>{_QUOTED}|(?!-|{_PROSE}){_BARE}(?: +(?=[A-Za-z]*[0-9]|[A-Za-z]+[-_])\w[\w.=+-]*(?!\S))*)"
 )
 _WATERMARK = re.compile(
     r"""(?P<name>watermark_config['"]?[=:] ?\w*[({][^)}\n]{0,200}?key['"]?[=:] ?)(?P<value>[^,)}\n]+)"""
@@ -58,15 +61,15 @@ class Scrubber:
         for text in extra:
             secrets.update([text, *_within(text)])
         forms = {form for secret in secrets if _worth_masking(secret) for form in _forms(secret)}
-        patterns = [
-            re.escape(form) if len(form) >= _DISTINCTIVE else rf"(?<![A-Za-z0-9]){re.escape(form)}(?![A-Za-z0-9])"
-            for form in sorted(forms, key=len, reverse=True)
-        ]
-        self._known = re.compile("|".join(patterns)) if patterns else None
+        self._long = sorted((form for form in forms if len(form) >= _DISTINCTIVE), key=lambda form: (-len(form), form))
+        short = "|".join(re.escape(form) for form in sorted(forms.difference(self._long), key=len, reverse=True))
+        self._short = re.compile(rf"(?<![A-Za-z0-9])(?:{short})(?![A-Za-z0-9])") if short else None
 
     def __call__(self, text: str) -> str:
-        if self._known:
-            text = self._known.sub(MASK, text)
+        for form in self._long:
+            text = text.replace(form, MASK)
+        if self._short:
+            text = self._short.sub(MASK, text)
         for shape in _SHAPES:
             text = shape.sub(_masked, text)
         return text
@@ -105,8 +108,10 @@ def _worth_masking(secret: str) -> bool:
 
 def _forms(secret: str) -> set[str]:
     """As it stands, and as a repr, JSON, a URL or a shell would show it."""
-    shown = {secret, secret.strip(), unquote(secret), printable(secret), repr(secret)[1:-1], json.dumps(secret)[1:-1]}
+    shown = {secret, secret.strip(), unquote(secret), repr(secret)[1:-1], ascii(secret)[1:-1]}
     shown |= {quote(secret, safe="", errors="replace"), secret.replace("'", "'\"'\"'")}
+    # A log in JSON quotes each of those once more.
+    shown |= {again for form in shown for again in (json.dumps(form)[1:-1], printable(form))}
     return {form for form in shown if _worth_masking(form)}
 
 
@@ -121,7 +126,7 @@ def _secrets_of(launch: Launch) -> Iterator[str]:
                 lists.append(word.split())
     for texts in lists:
         for _, secret in _secret_words(texts):
-            yield from _leaves(_json(secret), secret=True, text=secret)
+            yield secret
         for text in texts:
             yield from _within(text)
     named = [*launch.env.items(), *launch.options.items(), *((change.name, change.new) for change in launch.changes)]
@@ -159,15 +164,13 @@ def _within(text: str) -> Iterator[str]:
     for shape in (_IN_URL, _IN_QUERY, _NAMED):
         for match in shape.finditer(text):
             value = match["value"].strip("[\\\"'")
-            yield value
+            yield from _leaves(value, secret=True)
             if shape is _IN_URL:
                 yield value.partition(":")[2]
 
 
-def _leaves(value: Any, *, secret: bool, text: str | None = None) -> Iterator[str]:
+def _leaves(value: Any, *, secret: bool) -> Iterator[str]:
     """The secrets in a value: all of it if `secret`, but of a mapping only what stands under a telling key."""
-    if text is not None:
-        yield text
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _leaves(item, secret=is_secret_name(str(key)))

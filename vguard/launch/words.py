@@ -139,10 +139,10 @@ def _dotted_keys_folded(words: Sequence[Word], version: Version) -> list[Word]:
         if not equals:
             following = next(remaining, None)
             if following is None:
-                plain.append(word if " " in path else word._replace(text=path.partition(".")[0]))
+                plain.append(word if " " in path else word._replace(text=path.partition(".")[0], dotted=True))
                 continue
             text, places = following.text, places + following.places
-        value = text.split(",") if path.endswith("+") else dotted_value(text, version)
+        value: Any = text.split(",") if path.endswith("+") else dotted_value(text, version)
         name, *keys = path.removesuffix("+").split(".")
         for key in reversed(keys):
             value = {key: value}

@@ -1,0 +1,21 @@
+# vguard's settings, for `vguard --settings vguard.yaml serve MODEL ...`. docs/settings.md explains each.
+# The values in force here are the defaults. vLLM's own options do not belong in this file.
+
+mode: act             # observe: only say what vguard would do. off: become vLLM
+degrade: safe         # off, or all: a restart may also reject requests that fitted before
+max-restarts: 5       # without a stable period between them
+stable-after: 10m
+hang-timeout: auto    # 0 turns it off
+start-timeout: 1h     # with no sign of progress
+stop-timeout: 25s
+skip-check: []        # rule ids, or all
+shield: false
+standby: false
+json: false
+
+# name: chat
+# state-dir: /var/lib/vguard
+# admin: 127.0.0.1:9100
+# webhook: https://alerts.example.com/vguard
+# vllm: /opt/vllm/bin/vllm
+# vllm-version: 0.35.0
