@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Prints the cause reference. Usage: scripts/gen_causes_doc.py > docs/causes.md"""
+"""Writes docs/causes.md from the signatures and the advice; with `-`, prints it instead."""
 
 import re
 import sys
+from pathlib import Path
 
 from vguard.diagnosis.advice import CAUSES
 from vguard.diagnosis.signatures import SIGNATURES
@@ -45,4 +46,8 @@ def page():
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write("".join(f"{part}\n" for part in page()).encode())
+    data = "".join(f"{part}\n" for part in page()).encode()
+    if sys.argv[1:] == ["-"]:
+        sys.stdout.buffer.write(data)
+    else:
+        (Path(__file__).parents[1] / "docs/causes.md").write_bytes(data)

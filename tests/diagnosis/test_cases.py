@@ -22,6 +22,7 @@ REAL = {
 COLLECTORS = {
     "crlf": lambda line: f"{line}\r",
     "colour": lambda line: f"\x1b[1;36m\x1b[0;0m{line}\x1b[0m",
+    "web page": lambda line: line.replace(" ", "\xa0"),
     "docker -t": lambda line: f"2026-06-03T09:15:41.123456789Z {line}",
     "compose": lambda line: f"vllm-1  | {line}",
     "kubectl --prefix": lambda line: f"[pod/llm-0/server] 2026-06-03T09:15:41.123456789+02:00 {line}",

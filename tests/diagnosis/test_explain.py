@@ -19,6 +19,7 @@ PACKINGS = {
     "bzip2": bz2.compress(LOG),
     "xz": lzma.compress(LOG),
     **{name: LOG.decode().encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "carriage returns": LOG.replace(b"\n", b"\r"),
     "gzip of utf-16": gzip.compress(LOG.decode().encode("utf-16")),
 }
 

@@ -66,7 +66,7 @@ def test_a_broken_gpu_does_not_explain_a_wrong_argument():
 
 def test_what_was_seen_on_the_host_is_evidence():
     hang = live(SERVING, hang=STUCK)
-    assert (hang.summary, [item.text for item in hang.evidence]) == (STUCK.reason, [STUCK.reason, *STUCK.details])
+    assert (hang.summary, [item.text for item in hang.evidence]) == (STUCK.reason, [*STUCK.details])
     killed = live(SERVING, VANISHED, child_signals=(signal.SIGKILL,))
     assert killed.summary == "A process was ended by SIGKILL and left no cause"
 
@@ -156,3 +156,22 @@ def test_only_successful_inference_counts_as_completed():
 def test_alarms_sound_for_a_death_and_not_for_a_real_healthy_life():
     assert scan(real_log("stopped")).alarms == 0
     assert scan(SERVING, VANISHED[0]).alarms > 0
+
+
+@pytest.mark.parametrize(
+    ("stdout", "expected"),
+    [(crash(OOM), "gpu_oom"), (logged(API, "INFO", "Shutting down FastAPI HTTP server.") + VANISHED, "none")],
+)
+def test_stderr_overtaking_stdout_changes_no_answer(stdout, expected):
+    scanner = scan(SERVING)
+    scanner.feed(b"INFO:     Shutting down\n", 1)
+    scanner.feed(as_bytes(stdout), 0)
+    assert scanner.diagnose(Scene("serving", exit_status=0)).cause.value == expected
+
+
+def test_a_headless_ranks_last_line_is_not_a_request_to_stop():
+    assert live(STARTING, logged(API, "INFO", "Shutting down."), exit_status=0).cause.value == "silent_death"
+
+
+def test_a_download_is_not_traffic():
+    assert not scan(STARTING, 'DEBUG:urllib3:https://hub.example:443 "HEAD /m/config.json HTTP/1.1" 200 0').is_up

@@ -199,3 +199,30 @@ def test_the_same_crash_has_the_same_id_whatever_its_numbers():
     assert identify("KeyError: 'a1'", "x.py:f") != identify("KeyError: 'a1'", "x.py:g")
     assert identify("KeyError: 'a1'", "x.py:f") != identify("IndexError: 'a1'", "x.py:f")
     assert scan(SERVING, VANISHED).diagnose().traceback_id is None
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        "Jul 19 18:04:02 gpu-7 systemd[1]: Stopping vllm.service - Chat model...",
+        "slurmstepd: error: *** JOB 12 ON gpu-7 CANCELLED AT 2026-06-03T09:15:41 DUE TO TIME LIMIT ***",
+        "^C" + logged(WORKER_0, "INFO", "Parent process exited, terminating worker")[0],
+    ],
+)
+def test_processes_that_go_after_a_stop_are_no_failure(asked):
+    assert scan(SERVING, asked, WORKER_DIED, VANISHED).diagnose().hints == {Hint.CLEAN_SHUTDOWN}
+
+
+def test_errors_that_the_engine_hands_back_to_the_caller_are_no_failure():
+    def handed_back(heading, exception):
+        return logged(ENGINE, "ERROR", heading, *traceback(exception, "vllm/v1/engine/core.py:process_input_sockets"))
+
+    assert cause(SERVING, handed_back("Unexpected error pre-processing request x", "AssertionError")) == "none"
+    lora = handed_back("Invocation of add_lora method failed", "RuntimeError: Worker failed with error 'x'")
+    assert cause(SERVING, worker_error("ValueError: No adapter found for /x"), lora) == "none"
+    assert cause(SERVING, handed_back("Invocation of wake_up method failed", OOM)) == "gpu_oom"
+
+
+def test_a_dead_input_thread_is_a_failure_though_streams_still_open():
+    thread = traceback("TypeError: x", "threading.py:run", "vllm/v1/engine/core.py:process_input_sockets")
+    assert cause(SERVING, "Exception in thread Thread-4 (process_input_sockets):", thread, ANSWERED) == "engine_bug"

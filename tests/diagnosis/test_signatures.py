@@ -48,6 +48,12 @@ AT_START = [
     ("ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0.", "", "invalid_args"),
     ("ValueError: Sleep mode is not supported.", "vllm/engine/arg_utils.py:create_engine_config", "invalid_args"),
     ("torch.distributed.DistNetworkError: The server socket has failed to listen: EADDRINUSE", "", "port_in_use"),
+    (
+        f"pydantic_core.ValidationError: 1 validation error for ModelConfig\n  Value error, {NO_FILES}",
+        "",
+        "model_unavailable",
+    ),
+    ("ray.exceptions.ActorDiedError: The actor died because of an error raised in it\nTypeError: 4", "", "engine_bug"),
     ("ZeroDivisionError: division by zero", "", "engine_bug"),
 ]
 
@@ -80,6 +86,33 @@ def test_hints_at_start(exception, frame, hints):
     assert scan(STARTING, failed_start(exception, frame)).diagnose().hints == hints
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("run.sh: line 4: 12345 Killed                  vllm serve m", "silent_death"),
+        ("run.sh: line 4:   345 Segmentation fault      (core dumped) vllm serve m", "silent_death"),
+        ("run.sh: line 4:   345 Bus error               (core dumped) vllm serve m", "shm_exhausted"),
+        ("run.sh: line 4: vllm: command not found", "environment"),
+        ("      Reason:       OOMKilled", "host_oom"),
+        ("slurmstepd: error: Detected 1 oom_kill event in StepId=1.0.", "host_oom"),
+        (
+            "ERROR:    [Errno 98] error while attempting to bind on address ('::', 80): address already in use",
+            "port_in_use",
+        ),
+        ("gpu-7:1:1 [0] include/alloc.h:254 NCCL WARN Cuda failure 2 'out of memory'", "gpu_oom"),
+        ("gpu-7:1:1 [0] misc/ibvwrap.cc:72 NCCL WARN Call to ibv_open_device failed", "none"),
+    ],
+)
+def test_message_without_a_traceback(line, expected):
+    assert scan(STARTING, line).diagnose().cause.value == expected
+
+
+def test_a_bare_assertion_is_known_by_its_source_line():
+    lines = failed_start("AssertionError", "vllm/model_executor/models/llama.py:__init__")
+    heads = [line.replace("return step()", "assert self.total_num_kv_heads % tp_size == 0") for line in lines]
+    assert [scan(log).diagnose().cause.value for log in (lines, heads)] == ["engine_bug", "invalid_args"]
+
+
 def test_the_stage_tells_where_memory_ran_out_when_the_frames_do_not():
     bar = "Capturing CUDA graphs (decode, FULL):  40%|####      | 14/35 [00:02<00:03,  6.1it/s]"
     assert scan(STARTING, bar, failed_start(OOM)).diagnose().hints == {Hint.GRAPH_CAPTURE}
@@ -106,6 +139,7 @@ def test_figures_of_a_start_and_its_crash():
         "Chunked prefill is enabled with max_num_batched_tokens=8192.",
         "Model loading took 15.25 GiB and 8.1 seconds",
         "Model loading took 14.5 GiB and 8.1 seconds",
+        "Encoder cache will be initialized with a budget of 16384 tokens, and profiled with 1 image items",
         "Available KV cache memory: 52.5 GiB",
         "Auto-fit max_model_len: reduced from 131072 to 90112 to fit in available KV cache memory",
         "GPU KV cache size: 1,412,880 tokens",
@@ -119,6 +153,7 @@ def test_figures_of_a_start_and_its_crash():
         kv_gib=52.5,
         kv_tokens=1_412_880,
         gpu_gib=79.11,
+        encoder_tokens=16384,
         peak_seqs=57,
         peak_batched_tokens=6001,
     )
@@ -144,7 +179,7 @@ def test_no_message_is_hidden_by_a_signature_of_another_cause_above_it():
     for index, signature in enumerate(SIGNATURES):
         for message in signature.messages:
             text = message.replace("...", " ").replace("#", "7").strip("^$")
-            assert signature.pattern.search(text), message
+            assert signature.matches(text), message
             above = [other for other in SIGNATURES[:index] if not other.within and other.pattern.search(text)]
             assert {other.cause for other in above} <= {signature.cause}, message
 
@@ -154,5 +189,7 @@ def test_every_cause_has_advice():
 
 
 def test_the_cause_reference_is_current():
-    page = subprocess.run([sys.executable, ROOT / "scripts/gen_causes_doc.py"], capture_output=True, check=True).stdout
-    assert page == (ROOT / "docs/causes.md").read_bytes(), "run scripts/gen_causes_doc.py > docs/causes.md"
+    page = subprocess.run(
+        [sys.executable, ROOT / "scripts/gen_causes_doc.py", "-"], capture_output=True, check=True
+    ).stdout
+    assert page == (ROOT / "docs/causes.md").read_bytes(), "run scripts/gen_causes_doc.py"

@@ -95,8 +95,10 @@ def _text(chunks: Iterator[bytes], name: str, warn: Callable[[str], None]) -> It
     encoding = _wide_encoding(head[:_SNIFF])
     if encoding is None:
         _require_text(head[:_SNIFF], name)
-        yield head
-        yield from chunks
+        # Elsewhere a lone carriage return redraws a progress bar, and does not count as a line.
+        ends_with_cr = b"\r" in head and b"\n" not in head and b"%" not in head.partition(b"\r")[2][:100]
+        for chunk in itertools.chain((head,), chunks):
+            yield chunk.replace(b"\r", b"\n") if ends_with_cr else chunk
         return
     decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
     for chunk in itertools.chain((head,), chunks):

@@ -55,6 +55,8 @@ class Error:
     # While it is being read:
     expects: Literal["traceback", "frames", "message"] = "traceback"
     frame: tuple[int, str] | None = None
+    settled: bool = False  # vLLM said that it is a request's, whatever its frames
+    assertion: str = ""  # the last source line, if it is an `assert`
     margin: int = 0  # the width of a prefix that no known collector explains
     message_lines: int = 0
 
@@ -111,7 +113,7 @@ def _extend(error: Error | None, line: Line, new: Error) -> Error | None:
     heading = None if from_request else _heading(bare)
     if heading:
         error = new
-        error.scope = heading
+        error.scope, error.settled = heading, heading == "request"
         _add_clue(error, line, bare, SIGNATURES)
     if opening:
         error = new if error is None or error.expects == "message" else error
@@ -122,8 +124,8 @@ def _extend(error: Error | None, line: Line, new: Error) -> Error | None:
         pass
     elif frame := _FRAME.match(text):
         error = error or new
-        error.expects, error.frame = "frames", (line.number, bare)
-        _add_frame(error, f"{frame[1]}:{frame[2]}", keeps_scope=from_request)
+        error.expects, error.frame, error.assertion = "frames", (line.number, bare), ""
+        _add_frame(error, f"{frame[1]}:{frame[2]}", keeps_scope=from_request or error.settled)
     elif error and _CHAIN.match(text):
         error.expects = "traceback"
     elif error and error.expects == "frames":
@@ -131,6 +133,8 @@ def _extend(error: Error | None, line: Line, new: Error) -> Error | None:
         if _EXCEPTION.match(bare) or _AFTER_FRAMES.match(text.removeprefix("    | ")):
             error.expects, error.message_lines = "message", 0
             _add_exception(error, line, bare)
+        elif bare.startswith("assert "):
+            error.assertion = bare[:200]
         elif not text.startswith((" ", "\t")):
             return _lone(new, line, bare)
     elif error and (not bare or _continues(error, line)):
@@ -174,7 +178,8 @@ def _add_clue(
 ) -> None:
     if error.scope == "harmless" or len(error.clues) >= _MAX_CLUES:
         return
-    signature = first_match(signatures, text, error.frames) if error.scope != "request" else None
+    message = f"{text}: {error.assertion}" if text == "AssertionError" else text
+    signature = first_match(signatures, message, error.frames) if error.scope != "request" else None
     if signature and any(clue.signature is signature for clue in error.clues):
         return
     if signature or is_exception or text.startswith("Value error, "):

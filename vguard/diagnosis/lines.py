@@ -56,7 +56,7 @@ _OTHER_HEADER = re.compile(
 # A format of the user's own: any run of fields, if one of them is a level.
 _FIELD = "|".join(
     (
-        r"\[(?!shutdown\])[^\]]{0,120}\]",
+        r"\[(?!shutdown\]|Errno )[^\]]{0,120}\]",
         r"(?:DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL)\b(?: +(?= [-|] ))?",
         r"\d[\d/:.,TZ+-]{0,40}(?![\w%])",
         r"(?:(?:vllm|uvicorn|root)(?:\.[a-z_\d]+)*|[\w/]{1,80}\.py)(?::[\w<>]+)*(?=:? |:?$)",
@@ -98,6 +98,8 @@ def read_line(number: int, text: str, depth: int = 0) -> list[Line]:
     # Behind another header, vLLM's own is a quotation, unless that one only relays it.
     own = _VLLM_HEADER.search(text, 0, header.end() + 120 if header else 600)
     if own and (not header or own.start() <= header.end() or _PROCESS_BEFORE.match(text[header.end() : own.start()])):
+        if text.startswith("^C"):  # a terminal's echo of the key, which is all that tells of it
+            return [Line(number, "", "raw", "", "^C"), *read_line(number, text.lstrip("^C"), _MAX_NESTING)]
         if glued := own.start() and _PROCESS_BEFORE.search(text, 0, own.start()):
             names = [glued[1]]
         level, source, header = _LEVELS[own[1][0]], own[2], own

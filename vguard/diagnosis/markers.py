@@ -49,11 +49,15 @@ READY = _any(r"Application startup complete", r"Uvicorn running on", r"Server is
 HEADLESS = _any(r"Launching .* headless")
 HEADLESS_READY = _any(r"init engine \(profile")  # a rank that has only workers never says that it is up
 
+HTTP_STOPS = "Shutting down"  # said after a crash too, so it means a stop only if it comes first
 STOP_ASKED = _any(
-    r"Shutting down(?: FastAPI HTTP server| vLLM gRPC server)?\.*$",
+    r"Shutting down(?:$| FastAPI HTTP server| vLLM gRPC server)",
     r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received signal)",
     r"(?:DPSupervisor r|R)eceived (?:shutdown signal|signal (?:2|15)\b|(?:signal )?SIG(?:TERM|INT))",
-    r"(?:\^C)?KeyboardInterrupt",
+    r"KeyboardInterrupt|\^C",
+    r"Stopping \S*(?i:vllm|vguard)\S*(?: .*)?\.\.\.$",  # systemd
+    r"Gracefully stopping",  # Docker Compose
+    r"slurmstepd\S* error: \*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT",
 )
 
 # The traceback that follows ends the engine.
@@ -68,11 +72,15 @@ FATAL_HEADING = _any(
     r"Exception in thread .*\((?:process_(?:in|out)put_sockets?|\w*busy_loop)\)",
     r"terminate called ",
     r"Application startup failed",
+    r"\[Errno \d+\] error while attempting to bind",
 )
 ENGINE_HEADING = _any(
     r"WorkerProc hit an exception", r"Exception in worker ", r"Error executing method", r"Error getting async model"
 )
+# A call from the API failed, and the engine goes on. After a failed wake-up it cannot.
+CALL_FAILED = _any(r"Invocation of (?!wake_up)\w+ method failed")
 REQUEST_HEADING = _any(
+    CALL_FAILED.pattern,
     r"Exception in ASGI application",
     r"Error in (?:preprocessing|(?:chat )?completion|applying chat|extracting tool|\w+ stream generator)",
     r"Unexpected error pre-processing request",
@@ -182,6 +190,7 @@ FIGURES: tuple[tuple[str, str], ...] = (
     ),
     ("Maximum concurrency", rf"Maximum concurrency for (?P<max_model_len>{_COUNT}) tokens"),
     (" took ", rf"^(?:Model loading|Loading model weights) took (?P<weights_gib>{_GIB}) ?Gi?B"),
+    ("Encoder cache will", rf"^Encoder cache will be initialized with a budget of (?P<encoder_tokens>{_COUNT})"),
     ("KV cache memory", rf"^Available KV cache memory: (?P<kv_gib>{_GIB}) GiB"),
     ("KV cache memory", rf"available KV cache memory \((?P<kv_gib>{_GIB}) GiB"),
     ("Extended KV cache", rf"^Extended KV cache to \d+ blocks \((?P<kv_gib>{_GIB}) GiB"),

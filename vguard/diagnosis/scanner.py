@@ -27,6 +27,7 @@ _COMPLETED = re.compile(
     r"POST /(?:[\w./-]*/)?(?:completions|embeddings|responses|messages|transcriptions|translations|generate|score"
     r'|rerank|pooling|classify|embed|invocations)(?:\?\S*)? HTTP/1\.\d(?:\S{0,12}")? \S{0,12}?2\d\d\b'
 )
+_SERVED = re.compile(r" - \S{1,20}[A-Z] /")  # uvicorn's line, and not an HTTP client's
 _COMMONEST = '/completions HTTP/1.1" 200'
 _THROUGHPUT = re.compile(
     r"Avg prompt throughput: ([\d.]+) tokens/s, Avg generation throughput: ([\d.]+) tokens/s, Running: (\d{1,9}) reqs"
@@ -125,6 +126,8 @@ class LogScanner:
 
     def _scan(self, text: str, stream: int) -> None:
         """`text` is whole lines, one character for each byte."""
+        if not text.isascii():
+            text = text.replace("\xc2\xa0", " ")  # no-break spaces, in a log copied from a web page
         if "\r" in text:
             text = text.replace("\r\n", "\n")
         lines = text.split("\n")
@@ -177,7 +180,7 @@ class LogScanner:
         if _STATS in text:
             self._start.saw_traffic()
             self._read_stats(text, first, step)
-        elif _ACCESS in text or _ADDED in text:
+        elif _ADDED in text or _SERVED.search(text):
             self._start.saw_traffic()
         completed = text.count(_COMMONEST)
         if completed != text.count("POST /"):
@@ -237,7 +240,7 @@ class LogScanner:
         orphan, self._start.orphan = self._start.orphan, None
         if orphan and not self._live:
             self._next_start()
-            self._start.take(orphan, line)
+            self._start.take(orphan, line, stream)
         return meant
 
     @staticmethod

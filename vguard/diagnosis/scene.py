@@ -12,6 +12,10 @@ _SHM_FULL = 2**20
 _SHM_ROOMY = 2**30  # the dying processes free their queues, so less than this may have been nothing a moment before
 _KERNEL_FAULTS = (13, 31, 43)
 _CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
+_AFTER_A_HANG = (
+    "If it recurs, read the process states in the incident; with py-spy installed it also holds their stacks. With a "
+    "multimodal model on vLLM 0.15 or older, raise --max-num-batched-tokens to --max-model-len."
+)
 # A broken GPU explains most errors, but not these.
 _NOT_THE_GPU = (
     Cause.INVALID_ARGS,
@@ -35,9 +39,9 @@ def with_scene(verdict: Verdict, scene: Scene) -> Diagnosis:
     if better is None:
         return replace(diagnosis, evidence=(*diagnosis.evidence, *seen))
     cause, summary = better
-    return Diagnosis(
-        cause, scene.phase, summary, advice_for(cause), (*seen, *diagnosis.evidence), figures=diagnosis.figures
-    )
+    seen = [item for item in seen if item.text != summary]
+    advice = _AFTER_A_HANG if cause is Cause.HANG else advice_for(cause)
+    return Diagnosis(cause, scene.phase, summary, advice, (*seen, *diagnosis.evidence), figures=diagnosis.figures)
 
 
 def _was_only_stopped(diagnosis: Diagnosis, scene: Scene) -> bool:

@@ -8,6 +8,8 @@ from functools import cached_property
 
 from vguard.model.failure import Cause, Hint
 
+_SPECIAL = re.compile(r"(\.\.\.|[#^$])")
+
 
 class Rank(IntEnum):
     """Among the errors of one failure the lowest rank wins, and then the earliest."""
@@ -39,15 +41,23 @@ class Signature:
     def pattern(self) -> re.Pattern[str]:
         return re.compile("|".join(map(_as_pattern, self.messages)))
 
+    @cached_property
+    def _words(self) -> tuple[str, ...]:
+        return tuple(max(_SPECIAL.split(message), key=len) for message in self.messages)
+
+    def matches(self, text: str) -> bool:
+        # Looking for plain text first is many times quicker, and leaves most patterns uncompiled.
+        return any(word in text for word in self._words) and bool(self.pattern.search(text))
+
 
 def _as_pattern(message: str) -> str:
     special = {"...": ".{0,300}?", "#": r" {0,9}\d{1,20}\b", "^": "^", "$": "$"}
-    return "".join(special.get(part) or re.escape(part) for part in re.split(r"(\.\.\.|[#^$])", message))
+    return "".join(special.get(part) or re.escape(part) for part in _SPECIAL.split(message))
 
 
 def first_match(signatures: Iterable[Signature], text: str, frames: Iterable[str]) -> Signature | None:
     for signature in signatures:
-        if signature.pattern.search(text) and (
+        if signature.matches(text) and (
             not signature.within or any(re.search(signature.within, frame) for frame in frames)
         ):
             return signature

@@ -34,6 +34,7 @@ class Start:
         self.orphan: Error | None = None  # the line just read belongs to this error of a later start
         self._last_words: Error | None = None
         self._headless = False
+        self._stop_stream = 0
         self._failed_to_start = False
         self.death: Evidence | None = None  # the first line that says that something died
         self.stop: Evidence | None = None  # somebody asked for a shutdown, before any death
@@ -60,9 +61,9 @@ class Start:
         if line.level == "error" and markers.REQUEST_SOURCE.search(line.source):
             return False
         if markers.DEATH.match(text) and (line.level != "warning" or text.startswith("[shutdown]")):
-            self._died(line)
+            self._died(line, stream)
         elif markers.STOP_ASKED.match(text):
-            self._stop_asked(line)
+            self._stop_asked(line, stream)
         elif markers.HEADLESS.match(text):
             self._headless = True
         elif markers.READY.match(text) or (self._headless and markers.HEADLESS_READY.match(text)):
@@ -132,29 +133,32 @@ class Start:
         if error is None:
             return False
         if error.scope in ("request", "harmless"):
+            if self.death is None and markers.CALL_FAILED.match(line.text):
+                for of_the_workers in self.errors:
+                    of_the_workers.doubted = True
             return True
         text = line.text.lstrip(" |")
         if markers.STOP_ASKED.match(text):
             # Ctrl-C and SIGTERM unwind through the same frames as a crash does.
             if self.death and self.death.text.startswith("Process ") and not self.errors:
                 self.death = None
-            self._stop_asked(line)
+            self._stop_asked(line, stream)
             return True
         if self._belongs_to_next_start(error):
             self.orphan = error
             return True
-        self.take(error, line)
+        self.take(error, line, stream)
         if not line.text.startswith("    "):
             self._read_figures(text)
         return True
 
-    def take(self, error: Error, line: Line) -> None:
+    def take(self, error: Error, line: Line, stream: int) -> None:
         self._keep(error)
         text = line.text.lstrip(" |")
         # A GPU that breaks while the engine stands still is why it does.
         broke = self.stall and any(clue.signature and clue.signature.rank is Rank.DECISIVE for clue in error.clues)
         if markers.DEATH.match(text) or broke or (error.scope == "fatal" and (error.clues or not error.frames)):
-            self._died(line)
+            self._died(line, stream)
         if error.clues and _ends_the_command(error):
             self._last_words = error
 
@@ -168,8 +172,8 @@ class Start:
             signature and (signature.at_start or signature.cause is Cause.ENVIRONMENT) and _ends_the_command(error)
         )
 
-    def _keep(self, error: Error | None) -> None:
-        if error is None or not error.clues or error.scope in ("request", "harmless") or error in self.errors:
+    def _keep(self, error: Error) -> None:
+        if not error.clues or error in self.errors:
             return
         self.alarms += 1
         if len(self.errors) >= _MAX_ERRORS:
@@ -178,8 +182,10 @@ class Start:
             self.errors.remove(spare[0] if spare else self.errors[-1])
         self.errors.append(error)
 
-    def _died(self, line: Line) -> None:
+    def _died(self, line: Line, stream: int) -> None:
         self.alarms += 1
+        if self._stop_may_have_overtaken(stream):
+            self.stop = None
         if self.stop is not None:
             return
         if self.death is None:
@@ -194,9 +200,13 @@ class Start:
         ):
             self.phase = "serving"
 
-    def _stop_asked(self, line: Line) -> None:
-        if self.death is None and self.stop is None:
-            self.stop = Evidence(line.number, line.text.strip())
+    def _stop_asked(self, line: Line, stream: int) -> None:
+        if self.death is None and (self.stop is None or self._stop_may_have_overtaken(stream)):
+            self.stop, self._stop_stream = Evidence(line.number, line.text.strip()), stream
+
+    def _stop_may_have_overtaken(self, stream: int) -> bool:
+        """Two streams can be read in either order."""
+        return self.stop is not None and self.stop.text == markers.HTTP_STOPS and stream != self._stop_stream
 
     def _waited(self, line: Line) -> None:
         if len(self._waits) < 1024:

@@ -9,6 +9,7 @@ from vguard.diagnosis import markers
 from vguard.diagnosis.advice import advice_for, advice_from
 from vguard.diagnosis.errors import Clue, Error
 from vguard.diagnosis.signature import Rank, Signature
+from vguard.diagnosis.signatures.launch import CATCH_ALLS
 from vguard.diagnosis.start import Start
 from vguard.model.failure import Cause, Diagnosis, Evidence, Hint, Phase
 
@@ -119,9 +120,13 @@ def _suspect(error: Error) -> _Suspect | None:
     return _Suspect(Rank.VAGUE if _RELAYED.search(clue.text) else Rank.PRIMARY, clue, error)
 
 
-def _order(signature: Signature) -> tuple[int, bool]:
+def _order(signature: Signature) -> tuple[int, bool, bool]:
     """Within one traceback. Of equals the first printed counts, which is the first raised."""
-    return max(signature.rank, Rank.VAGUE) if signature.wraps else signature.rank, signature.wraps
+    return (
+        max(signature.rank, Rank.VAGUE) if signature.wraps else signature.rank,
+        signature.wraps,
+        signature in CATCH_ALLS,
+    )
 
 
 def _raised_inside(error: Error, unknown: list[Clue]) -> bool:
@@ -177,6 +182,8 @@ def _from_error(best: _Suspect, suspects: list[_Suspect], start: Start, phase: P
 
 
 def _phase(alike: list[_Suspect], start: Start) -> Phase | None:
+    if start.phase == "serving" and start.death is None and not alike[0].error.runs_through(markers.STARTUP_FRAME):
+        return "serving"
     for suspect in alike:
         signature = suspect.clue.signature
         if suspect.error.runs_through(markers.SERVING_FRAME) and start.phase != "startup":

@@ -79,8 +79,12 @@ SIGNATURES = (
     Signature(
         Cause.INVALID_ARGS,
         "A size of the model cannot be split over the ranks",
-        ("AssertionError: # is not divisible by #",),
-        advice="Choose a --tensor-parallel-size that divides the size in the error.",
+        (
+            "AssertionError: # is not divisible by #",
+            "AssertionError: assert ...heads % ...tp_size == 0",
+            "AssertionError: assert ...tp_size % ...heads == 0",
+        ),
+        advice="Choose a --tensor-parallel-size that divides the model's heads and layer sizes.",
         at_start=True,
     ),
     Signature(
@@ -172,6 +176,20 @@ SIGNATURES = (
             "model runner requires Triton",
         ),
         advice="Install what the error names where vLLM runs, and point CUDA_HOME at the CUDA toolkit.",
+    ),
+    Signature(
+        Cause.ENVIRONMENT,
+        "vLLM, or the container's GPU runtime, is not installed",
+        (
+            "vllm: command not found",
+            "vllm: not found",
+            "No module named vllm",
+            "Error while finding module specification for",
+            "could not select device driver",
+            "nvidia-container-cli: ...error",
+        ),
+        bare=True,
+        at_start=True,
     ),
     Signature(
         Cause.ENVIRONMENT,

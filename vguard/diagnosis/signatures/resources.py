@@ -125,7 +125,7 @@ SIGNATURES = (
         "A process got SIGBUS, which is what a write to a full /dev/shm gives",
         (
             "Fatal Python error: Bus error",
-            "Bus error (core dumped)",
+            "Bus error ...(core dumped)",
             "^Bus error",
             ": # Bus error",
             "SIGBUS received",
@@ -149,8 +149,17 @@ SIGNATURES = (
             "OutOfDiskError",
             "database or disk is full",
             "Not enough disk space",
-            "exceeded its local ephemeral storage limit",
         ),
+    ),
+    Signature(
+        Cause.DISK_FULL,
+        "Kubernetes evicted the pod over its disk use",
+        (
+            "local ephemeral storage limit",
+            "ephemeral local storage usage exceeds",
+            "low on resource: ephemeral-storage",
+        ),
+        bare=True,
     ),
     Signature(
         Cause.HOST_OOM,
@@ -259,7 +268,7 @@ SIGNATURES = (
     Signature(
         Cause.PORT_IN_USE,
         "An address that vLLM needs is taken",
-        ("Address already in use", "address already in use", "EADDRINUSE"),
+        ("Address already in use", "address already in use", "EADDRINUSE", "[Errno 98]"),
         at_start=True,
     ),
 )

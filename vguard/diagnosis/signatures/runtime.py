@@ -293,9 +293,10 @@ SIGNATURES = (
             "Caught signal 11 ",
             "^double free or corruption",
             "^free(): invalid",
-            "Segmentation fault (core dumped)",
+            "Segmentation fault ...(core dumped)",
+            ": # Segmentation fault",
             "Segmentation fault$",
-            "Aborted (core dumped)",
+            "Aborted ...(core dumped)",
         ),
         Rank.SYMPTOM,
         advice="The stack that follows shows the library; PYTHONFAULTHANDLER=1 prints one. Check that its version fits "
@@ -306,7 +307,7 @@ SIGNATURES = (
     Signature(
         Cause.ENVIRONMENT,
         "A package was built for a newer CPU",
-        ("Fatal Python error: Illegal instruction", "Illegal instruction (core dumped)"),
+        ("Fatal Python error: Illegal instruction", "Illegal instruction ...(core dumped)"),
         advice="Install builds that suit this CPU, or let the virtual machine see the host's CPU features.",
         bare=True,
         fatal=True,
