@@ -47,7 +47,7 @@ def service(tmp_path, standin):
     """Starts a real systemd that has the shipped unit and example, moved to this test's paths."""
     managers = []
 
-    def service(more_args=""):
+    def service(more_args="", mode="act"):
         unit = (ROOT / "configs/systemd/vguard@.service").read_text()
         unit = unit.replace("/opt/vllm/bin/vguard", VGUARD).replace("/etc/vguard", str(tmp_path))
         unit = unit.replace("/opt/vllm/bin", str(standin.bin)).replace("User=vllm\n", "")
@@ -56,7 +56,7 @@ def service(tmp_path, standin):
             f"{unit}[Service]\nStandardOutput=append:{tmp_path}/systemd.log\n"
         )
         example = (ROOT / "configs/systemd/example.env").read_text().replace(" --port", f" {more_args} --port")
-        (tmp_path / "llama.env").write_text(example + f"VGUARD_VLLM={standin.executable}\nVGUARD_MAX_RESTARTS=1\n")
+        (tmp_path / "llama.env").write_text(example + f"VGUARD_VLLM={standin.executable}\nVGUARD_MODE={mode}\n")
         managers.append(Manager(tmp_path, "vguard@llama.service"))
         managers[-1].wait_until_up()
         managers[-1].systemctl("start", "--no-block")
@@ -103,3 +103,9 @@ def test_real_systemd_does_not_retry_a_hopeless_launch(service):
 def test_real_systemd_tries_again_after_a_give_up(service, standin):
     standin.script({"fail": {"ends": "SIGKILL"}})
     service().wait_for(SubState="auto-restart", ExecMainStatus="75")
+
+
+def test_real_systemd_keeps_vllm_when_vguard_is_switched_off(service, standin):
+    manager = service(mode="off")
+    unit = manager.wait_for(ActiveState="active", WatchdogUSec="0")
+    assert int(unit["MainPID"]) == standin.wait_for_start(1)["pid"]
