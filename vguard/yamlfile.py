@@ -131,6 +131,9 @@ def _explain(path: str, text: str, error: yaml.MarkedYAMLError) -> str:
     problem = error.problem or "it cannot be parsed"
     if mark and text[mark.index : mark.index + 1] == "\t":
         problem = "it has a tab; use spaces"
+    elif gap := re.search(r"^ *\u00a0|:\u00a0", text, re.MULTILINE):
+        line = text.count("\n", 0, gap.start()) + 1
+        where, problem = f"{path}:{line}", "it has a no-break space, as text from a web page does; retype it"
     elif "alias" in problem or "tag" in problem:  # PyYAML would quote the value
         problem = "a value starts with * or !; put it in quotes"
     elif "another document" in problem:

@@ -87,6 +87,7 @@ def test_false_is_dropped_and_that_is_said_where_it_matters(read):
         ("gpu-memory-utilization: 0,9", "0.9", True),
         ("enforce-eager: 'true'", "`enforce-eager: true`", True),
         ("max-num-seqs:", "Give it a value", True),
+        ("limit-mm-per-prompt:", "Give it a value", True),
     ],
 )
 def test_a_wrong_key_or_value_gets_its_line_and_the_nearest_valid_one(read, line, remedy, certain):
@@ -104,6 +105,7 @@ def test_a_wrong_key_or_value_gets_its_line_and_the_nearest_valid_one(read, line
         ("port: 1\n\thost: x\n", "c.yaml:2: not valid YAML: it has a tab"),
         ("port: 1\nrevision: 2024-13-45\n", "c.yaml:2: YAML cannot read"),
         ("port: !!python/object/apply:os.getcwd []\n", "c.yaml:1: not valid YAML"),
+        ("port:\u00a01\nhost: x\n", "c.yaml:1: not valid YAML: it has a no-break space"),
         ("port=1\n", "c.yaml:1: expected `key: value`"),
         (b"port: 1\n\x00\x01\xff", "c.yaml:2: not valid YAML"),
         (CLEAN.encode("utf-16"), "saved as UTF-16"),

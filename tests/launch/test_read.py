@@ -146,6 +146,15 @@ def test_doubts_are_never_certain(version, words, kind, said):
     assert said in f"{remark.message} {remark.remedy}"
 
 
+@pytest.mark.parametrize(
+    ("version", "length", "status"),
+    [("0.13.0", "auto", 78), ("0.13.0rc2.dev9", "auto", 0), ("0.13.0rc2.dev9", "x", 78)],
+)
+def test_a_nightly_is_not_refused_what_the_next_release_takes(guard, standin, version, length, status):
+    standin.install(version)
+    assert guard.run("check", "a/m", "--max-model-len", length).returncode == status
+
+
 def test_remarks_do_not_quote_secrets():
     launch = read('m --api-key one hunter2 --kv-transfer-config {"secret":hunter2} --bogus=hunter2', "0.9.2")
     assert len(launch.remarks) == 3

@@ -30,6 +30,12 @@ def read(words, env=None, version=NEWEST):
         [f"--api-key {SECRET}"],
         ["--api-key", "-" + SECRET],
         ["--hf-tok", SECRET],
+        ["--api-kye=" + SECRET],
+        ["--apikey-s", SECRET],
+        ["--hf-tokn", SECRET],
+        ["-api-key", SECRET],
+        ["--api-key=", SECRET],
+        ["--hf-token", "=", SECRET],
         ["--plugin-password", SECRET],
         ["--watermark-config", json.dumps({"key": SECRET})],
         ["--watermark-config.key", SECRET],
@@ -46,7 +52,7 @@ def test_secrets_in_arguments(words, version):
     launch = read(words, version=version)
     assert SECRET not in Scrubber(launch)(f"failed with -{SECRET}.")
     assert SECRET not in masked_command(launch)
-    assert SECRET not in repr(launch)
+    assert SECRET not in Scrubber(launch)(repr(launch))
 
 
 @pytest.mark.parametrize(
@@ -109,6 +115,11 @@ def test_shapes(text, masked):
 def test_ordinary_text_is_left_alone(text):
     env = {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "TOKENIZERS_PARALLELISM": "true", "HF_TOKEN_PATH": "/run/t"}
     assert Scrubber(read(["--api-key", "1"], env))(text) == text
+
+
+def test_the_flags_after_a_key_stay_readable():
+    words = ["--api-key", "k", "-cc.mode=none", "--hf-overrides", "{}", "--api-serv", "2", "--watermark", "0.25"]
+    assert shlex.split(masked_command(read(words)))[3:] == ["--api-key", "***", *words[2:]]
 
 
 def test_a_short_secret_is_masked_as_a_word():

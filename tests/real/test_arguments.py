@@ -81,6 +81,16 @@ def test_every_spelling_of_every_flag_is_read_as_vllm_reads_it(vllm):
     assert tried > 450
 
 
+def test_vllm_rejects_every_value_that_we_are_certain_of(vllm):
+    certain = 0
+    for flag in dict.fromkeys(spelling.flag for spelling in spellings(NEWEST).values()):
+        for value in ("auto", "", "None", "1k", "1.5", "true"):
+            if any(remark.certain for remark in read(["m", flag.name, value]).remarks) and flag.name != "--help":
+                assert "error" in vllm(serve=True, words=["m", flag.name, value]), (flag.name, value)
+                certain += 1
+    assert certain > 1000
+
+
 @pytest.mark.parametrize("serve", [True, False], ids=["serve", "module"])
 def test_generated_command_lines_are_read_as_vllm_reads_them(vllm, tmp_path, serve):
     seen = Counter()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vguard.launch.install import Install, find_vllm, inspect_install
-from vguard.launch.read import read_command, read_serve
+from vguard.launch.read import as_development_build, read_command, read_serve
 from vguard.model.exits import NOT_FOUND, Refusal
 from vguard.model.launch import Launch
 from vguard.model.version import Version, parse_version
@@ -34,7 +34,7 @@ def prepare_serve(settings: Settings, words: Sequence[str], *, need_vllm: bool) 
             raise
         executable = "vllm"
     install = inspect_install([executable, "serve"], env)
-    return read_serve(executable, words, env, _version(settings, install)), install
+    return _for_build(read_serve(executable, words, env, _version(settings, install)), settings, install), install
 
 
 def prepare_command(settings: Settings, command: Sequence[str]) -> tuple[Launch, Install]:
@@ -42,12 +42,16 @@ def prepare_command(settings: Settings, command: Sequence[str]) -> tuple[Launch,
     if shutil.which(command[0]) is None:
         raise Refusal(f"cannot run {command[0]}: it is not an executable file, and not on PATH.", NOT_FOUND)
     install = inspect_install(command, env)
-    return read_command(command, env, _version(settings, install)), install
+    return _for_build(read_command(command, env, _version(settings, install)), settings, install), install
 
 
 def vllm_version_text(settings: Settings) -> str:
     _, install = prepare_serve(settings, (), need_vllm=False)
     return settings.vllm_version or install.version_text or "unknown"
+
+
+def _for_build(launch: Launch, settings: Settings, install: Install) -> Launch:
+    return as_development_build(launch) if ".dev" in (settings.vllm_version or install.version_text or "") else launch
 
 
 def _version(settings: Settings, install: Install) -> Version | None:

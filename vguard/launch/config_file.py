@@ -37,7 +37,7 @@ def read_config(words: Sequence[str], version: Version, *, serve: bool) -> Confi
         return config.fault("--config names no file", "Write --config FILE.", certain=True)
     path = config.path = words[words.index("--config") + 1]
     if path.rpartition(".")[2] not in ("yaml", "yml"):
-        return config.fault(f"vLLM will not read {path}", "Give it a name that ends in .yaml or .yml.", certain=True)
+        return config.fault(f"vLLM will not read {path}", "End its name in .yaml or .yml, in lower case.", certain=True)
 
     from vguard.yamlfile import BeyondLimits, YamlError, read_yaml
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vguard.launch import hints
-from vguard.launch.sensitive import is_secret_flag
+from vguard.launch.sensitive import DASHES, is_secret_flag
 from vguard.launch.table import Flag, entries, nearest_known
 from vguard.launch.values import UNREADABLE, convert, pairs, size
 from vguard.launch.words import Loose, Use, Word, numbered, scan
@@ -81,7 +81,7 @@ def _misplaced_model(words: list[Word], config: Sequence[Word], version: Version
         return []
     names = [word.text.partition("=")[0].replace("_", "-") for word in words]
     if any(word.text == "--config" for word in words):
-        if config and not any(word.text == "--model" for word in config):
+        if not any(word.text == "--model" for word in config):
             message = "with --config, the model must come first or stand in the file"
             return [
                 Remark("model", "--model", message, f"{_FIRST}, or add `model:` to the file.", version >= (0, 8, 3))
@@ -167,10 +167,10 @@ def _quoted(text: str) -> str:
 
 
 def _about_value(flag: Flag, text: str, error: Exception, version: Version) -> tuple[str, str]:
+    if text == "None":  # also what vLLM makes of a key with nothing after it
+        return f"{flag.name} has no value, and cannot be unset", "Give it a value, or drop it."
     if flag.type in _EXPECTED:
         message = f"{flag.name} takes {_EXPECTED[flag.type]}, not {_quoted(text)}"
-        if text == "None":
-            return message, "Give it a value, or drop it."
         number = _meant_number(text, flag.type)
         return message, f"Write {flag.name} {number}." if number is not None else "Correct the value."
     if flag.name == "--limit-mm-per-prompt":
@@ -223,7 +223,7 @@ def _take_model(reading: Reading, loose: list[Loose], version: Version, serve: b
         elif "--model" not in reading.options:
             message = f"`python -m` ignores {_quoted(model.word.text)}, and serves vLLM's default model"
             reading.remarks.append(Remark("model", "--model", message, "Name the model with --model."))
-    elif serve and "--model" not in reading.options:
+    elif serve and ("--model" not in reading.options or version < (0, 8, 3)):  # then it had to be positional
         # An unknown flag may be a plugin's switch, and the word after it the model.
         after_unknown = [use.texts[-1] for use in reading.uses if not use.spelling and use.values]
         if model_like := [text for text in after_unknown if "/" in text]:
@@ -245,7 +245,7 @@ def _stray(loose: Loose, version: Version) -> Remark:
     elif text.startswith("-"):
         shown = _quoted(text.split()[0] + " ...")
         remedy = "Pass the flag and its value as two words, or join them with =."
-    elif text[0] in "\u2013\u2014\u2212" and not secret:
+    elif text[0] in DASHES and not secret:
         remedy = f"It starts with a typographic dash. Write {hints.nearest_flag(version, text[1:]) or 'plain dashes'}."
     elif after and flag and flag.is_switch:
         remedy = _switch_remedy(after, text)

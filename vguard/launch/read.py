@@ -7,6 +7,7 @@ from itertools import takewhile
 from vguard.launch.command import assignments, changes_the_setting, inside_shell, locate
 from vguard.launch.config_file import read_config
 from vguard.launch.configured import ConfiguredLaunch
+from vguard.launch.edit import reread
 from vguard.launch.parse import parse
 from vguard.launch.table import nearest_known
 from vguard.model.launch import Launch, Value
@@ -38,6 +39,21 @@ def read_command(command: Sequence[str], env: Mapping[str, str], version: Versio
     assigned = {name: value for name, value in assignments(command[: found.start]).values() if name != "PATH"}
     program, words = command[: found.arguments], command[found.arguments :]
     return _read(program, words, {**env, **assigned}, version, serve=found.serve)
+
+
+def as_development_build(launch: Launch) -> Launch:
+    """A nightly is numbered after the last tag, and may already take what only the next release does."""
+    if launch.version is None:
+        return launch
+    later = reread(replace(launch, version=Version(launch.version.major, launch.version.minor + 1)), list(launch.words))
+    lasting = {(remark.kind, remark.flag) for remark in later.remarks}
+    remarks = (
+        remark
+        if remark.kind == "config-file" or (remark.kind, remark.flag) in lasting
+        else replace(remark, certain=False)
+        for remark in launch.remarks
+    )
+    return replace(launch, remarks=tuple(remarks))
 
 
 def _read(

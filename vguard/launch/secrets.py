@@ -136,19 +136,18 @@ def _secrets_of(launch: Launch) -> Iterator[str]:
 
 def _secret_words(words: Sequence[str]) -> Iterator[tuple[int, str]]:
     """The places of the values of secret flags, at every repeat, and the values."""
-    flag = ""
+    awaited = several = False
     for at, word in enumerate(words):
-        if word.startswith("--"):
-            name, equals, value = word.partition(" " if " " in word.partition("=")[0] else "=")
-            flag = name if is_secret_flag(name) else ""
-            if flag and equals:
-                yield at, value
-                flag = ""
-        elif word.startswith("-") and len(word) <= len("-dcp=64"):
-            flag = ""
-        elif flag:
+        if is_secret_flag(word):
+            name, *value = re.split("[= ]", word, maxsplit=1)
+            awaited, several = not any(value), "api" in name.lower()  # --api-key alone takes more than one
+            if not awaited:
+                yield at, value[0]
+        elif word.startswith("--") or re.fullmatch(r"-[a-zA-Z]{1,3}\d*([=.].*)?", word):
+            awaited = False
+        elif awaited:
             yield at, word
-            flag = flag if "--api-key".startswith(flag.replace("_", "-")) else ""  # it alone takes several
+            awaited = several or word == "="
 
 
 def _json(text: str) -> Any:

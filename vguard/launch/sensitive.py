@@ -2,14 +2,19 @@
 
 import re
 
+from vguard.launch.hints import nearest
+from vguard.launch.table import entries
+
 # How the name of a flag, variable or JSON key ends. Plurals count things: --max-num-batched-tokens.
 SECRET_ENDING = (
     r"(?:api[-_]?keys?|(?:access|account|auth|license|master|private|secret|signing)[-_]?key(?:[-_]?id)?"
     r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!per_)(?<!first_)(?<!adapter-)token"
     r"|secret|passw(?:or)?d|passphrase|credentials|authorization|connection[-_]?string)"
 )
-_SECRET_NAME = re.compile(rf"(?:{SECRET_ENDING}|(?:\A|[-_.])(?:key|pass|pwd_?hash|auth))\Z", re.IGNORECASE)
-_SECRET_FLAGS = ("--api-key", "--hf-token", "--watermark-config")
+DASHES = "-\u2013\u2014\u2212"  # word processors turn the first into the others
+
+_SECRET_NAME = re.compile(rf"(?:{SECRET_ENDING}|(?:\A|[-_.])(?:key|pass|auth))\Z", re.IGNORECASE)
+_SECRET_FLAGS = ("api-key", "hf-token", "watermark-config")
 
 
 def is_secret_name(name: str) -> bool:
@@ -17,10 +22,15 @@ def is_secret_name(name: str) -> bool:
 
 
 def is_secret_flag(word: str) -> bool:
-    """Also for an abbreviation, a dotted key, or a plugin's flag."""
-    name = word.partition("=")[0].replace("_", "-")
-    if not name.startswith("--") or name.endswith("allow-credentials"):
+    """Also for an abbreviation, a dotted key, a plugin's flag, and a misspelling, which is sure to be reported."""
+    if not word.startswith(tuple(DASHES)):
         return False
-    if len(name) >= len("--api-k") - 1 and any(flag.startswith(name) for flag in _SECRET_FLAGS):
-        return name not in ("--watermark", "--api-")
-    return is_secret_name(word.partition("=")[0].removesuffix("+"))
+    path = word.partition("=")[0].partition(" ")[0].lstrip(DASHES).removesuffix("+")
+    if "." in path:
+        return is_secret_name(path)
+    name = path.lower().replace("_", "-").removeprefix("no-")
+    if f"--{name}" in entries():
+        return name in _SECRET_FLAGS
+    if longer := [flag[2:] for flag in entries() if flag.startswith(f"--{name}")]:
+        return is_secret_name(name) or (len(name) > 2 and any(flag in _SECRET_FLAGS for flag in longer))
+    return is_secret_name(name) or nearest(name, _SECRET_FLAGS, cutoff=0.7) is not None

@@ -101,7 +101,7 @@ def _shape(name: str, entry: Mapping[str, Any], version: Version) -> Flag:
         if flag == name and version < until:
             takes, kind = old_takes, old_kind
             break
-    if takes == "toggle" and version < (0, 8, 5) and name != "--enable-prefix-caching":
+    if takes == "toggle" and version < (0, 8, 5) and name not in ("--enable-prefix-caching", "--use-tqdm-on-load"):
         takes = "nothing"
     current = version[:2] >= NEWEST[:2]
     choices = tuple(entry.get("choices", ())) if current else ()

@@ -69,9 +69,9 @@ def pairs(text: str) -> dict[str, int]:
 def convert(flag: Flag, text: str, version: Version) -> Value:
     """Raises one of UNREADABLE where vLLM would reject the text."""
     # Which numbers could be unset has changed from release to release, so give the older ones the benefit.
-    if text in ("", "None") and (flag.nullable or (version < NEWEST and flag.type != "text")):
+    if text in ("", "None") and (flag.nullable or (version < NEWEST and flag.type not in ("text", "json-or-text"))):
         return None
-    if flag.name == _LIMITS and version < (0, 10) and (version < (0, 8, 2) or not text.startswith("{")):
+    if flag.name == _LIMITS and version < (0, 10) and (version < (0, 8, 2) or not text.lstrip().startswith("{")):
         return pairs(text)
     if flag.name == _COMPILATION and version < (0, 12):
         if text in ("0", "1", "2", "3"):
