@@ -90,6 +90,6 @@ def test_the_demo(real):
         [ROOT / "scripts/demo.sh"], capture_output=True, text=True, env={**os.environ, **real.QUICK}
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("Paris") == 2
+    assert result.stdout.count("-> ' Paris") == 2
     assert "cause: silent_death" in result.stdout
     assert "vguard: change --" in result.stdout
