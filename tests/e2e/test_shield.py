@@ -1,5 +1,6 @@
 """`vguard --shield serve`, end to end on the stand-in."""
 
+import contextlib
 import json
 import os
 import socket
@@ -10,10 +11,12 @@ import httpx
 import openai
 import psutil
 import pytest
+import trustme
 
 from tests.standin import toy_model
 from tests.standin.endings import GPU_OOM
 from tests.support import free_port, is_running, wait_for
+from vguard.shield.link import MAX_FAILURES
 
 SHIELD = ("--shield",)
 TALKER = {"plugin": "talker"}
@@ -26,13 +29,13 @@ def client_of(running, key="none"):
 
 def proxy_of(running):
     def find():
-        return [
-            process
-            for process in psutil.Process(running.pid).children()
-            if "vguard.shield.process" in process.cmdline()
-        ]
+        for process in psutil.Process(running.pid).children():
+            with contextlib.suppress(psutil.Error):
+                if "vguard.shield.process" in process.cmdline():
+                    return process
+        return None
 
-    return wait_for(find, "the shield's process")[0]
+    return wait_for(find, "the shield's process")
 
 
 def wait_for_counts(running, **counts):
@@ -161,3 +164,23 @@ def test_a_shield_that_cannot_start_hands_the_port_to_vllm(guard, standin, tmp_p
     running.wait_until_serving()
     assert running.said("running without the shield: ImportError: built for another Python")
     assert running.complete().status_code == 200
+
+
+def test_a_shield_that_keeps_failing_is_no_outage_even_with_tls(guard, standin, tmp_path):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    running = guard.serve("--ssl-certfile", "both.pem", options=SHIELD)
+    running.wait_until_serving()
+
+    def complete():
+        url = f"https://127.0.0.1:{running.port}/v1/completions"
+        return httpx.post(url, json={"prompt": "a"}, verify=False, trust_env=False, timeout=60).status_code
+
+    assert complete() == 200
+    for number in range(1, MAX_FAILURES + 1):
+        proxy_of(running).kill()
+        running.wait_for_line("(its process ended)", number)
+    assert (complete(), len(standin.starts)) == (200, 1)
+    guard.run("restart")
+    running.wait_until_serving(2)
+    assert running.said("running without the shield: it kept failing")
+    assert complete() == 200

@@ -1,4 +1,4 @@
-"""Sixteen clients of the openai package, with retries off, through three kills of real vLLM's engine."""
+"""The shield in front of real vLLM. The clients use the openai package, with retries off."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from tests.support import wait_for
+from tests.support.guard import Guard
 from tests.support.real import START_TIMEOUT, titled
 
 pytestmark = pytest.mark.real
@@ -20,7 +21,7 @@ PROMPTS = [
     "Count: one, two, three,",
     "Tell a long story.",
     "Repeat this ten times: 🙂🚀 日本語 🙂🚀 日本語",
-    "Привет! Расскажи о Москве.",
+    "请用中文介绍北京。",
     "List the planets.",
 ]
 
@@ -32,8 +33,8 @@ def request_of(number):
     fields |= {"messages": [{"role": "user", "content": prompt}]} if number % 8 >= 4 else {"prompt": prompt}
     if number % 4 == 3:  # vLLM holds text back for these
         fields["stop"] = [" eighteen, nineteen", "never ever said"]
-    if number % 4 != 3:
-        fields["extra_body"] = {"min_tokens": TOKENS}
+    else:
+        fields["extra_body"] = {"ignore_eos": True}
     return fields
 
 
@@ -86,10 +87,19 @@ async def drive(running):
     return uncut, results
 
 
-def test_sixteen_clients_see_no_failure_through_three_kills(real_guard, real):
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, real):
+    guard = Guard(tmp_path_factory.mktemp("shield"), real.executable)
     arguments = (*real.ARGS, "--served-model-name", "m", "--api-key", KEY)
-    running = real_guard.serve(*arguments, options=("--shield",), model=real.smol, env=real.QUICK)
-    running.wait_until_serving(timeout=START_TIMEOUT)
+    try:
+        started = guard.serve(*arguments, options=("--shield",), model=real.smol, env=real.QUICK)
+        started.wait_until_serving(timeout=START_TIMEOUT)
+        yield started
+    finally:
+        guard.clean_up()
+
+
+def test_sixteen_clients_see_no_failure_through_three_kills(running):
     assert running.complete().status_code == 401
 
     uncut, results = asyncio.run(drive(running))
@@ -105,4 +115,17 @@ def test_sixteen_clients_see_no_failure_through_three_kills(real_guard, real):
     # A stream that is run again from its start would also compare equal, but would not have asked for this.
     assert '"POST /detokenize HTTP/1.1" 200' in running.stdout
     assert '127.0.0.1:0 - "POST /v1/chat/completions' in running.stdout  # the client's address
+
+
+def test_a_request_that_crashes_the_real_engine_is_quarantined(running):
+    def ask(**fields):
+        body, key = {"prompt": "Hello", "max_tokens": 4, **fields}, {"Authorization": f"Bearer {KEY}"}
+        return running.client.post("/v1/completions", json=body, headers=key, timeout=900)
+
+    before = len(running.said("vguard: cause:"))
+    for _ in range(3):
+        answer = ask(logit_bias={"100": 5})  # the CPU build of these tests lacks the kernel for it
+        assert (answer.status_code, answer.json()["error"]["code"]) == (422, "request_quarantined")
+    running.wait_for_line("no restart is spent")
+    assert len(running.said("vguard: cause:")) == before + 2
     assert running.stop() == 0

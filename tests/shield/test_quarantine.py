@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from vguard.shield.config import Limits
 from vguard.shield.jobs import COMPLETIONS, Job, Kind
-from vguard.shield.quarantine import MAX_PINS_IN_A_ROW, MEMORY, Outcome, Quarantine
+from vguard.shield.quarantine import MAX_PARDONS, MAX_PINS_IN_A_ROW, MEMORY, STABLE, Outcome, Quarantine
 
 
 def job(name):
@@ -167,9 +167,25 @@ def test_an_engine_that_dies_of_every_request_is_not_excused_for_ever():
     for number in range(MAX_PINS_IN_A_ROW + 1):
         kill_twice(number)
     assert [pin is not None for pin in pins] == [True] * MAX_PINS_IN_A_ROW + [False]
+    assert not court.quarantine.banned
     court.end(*court.admit(job("fine")))
     kill_twice("again")
-    assert pins[-1] is not None
+    assert court.bans(job("again"))
+
+
+def test_many_poisons_are_all_quarantined_but_only_a_few_are_excused_until_a_stable_period():
+    court = Court()
+
+    def is_excused(name):
+        court.end(*court.admit(job("fine")))
+        court.crash(*court.admit(job(name)))
+        pin = court.crash(*court.admit(job(name)))
+        assert court.bans(job(name))
+        return bool(pin.incident_ids)
+
+    assert [is_excused(number) for number in range(MAX_PARDONS + 2)] == [True] * MAX_PARDONS + [False] * 2
+    court.now += STABLE
+    assert is_excused("later")
 
 
 @given(st.lists(st.sampled_from("abcdeP"), min_size=1, max_size=30), st.randoms())

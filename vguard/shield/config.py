@@ -69,5 +69,5 @@ class Config:
 class Pin:
     """Crashes that one request caused."""
 
-    incident_ids: tuple[str, ...]  # oldest first; the last is the crash that proved it
+    incident_ids: tuple[str, ...]  # oldest first, up to the crash that proved it; none if they are not excused
     detail: str  # the request's hash and size, never its content

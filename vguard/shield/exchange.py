@@ -170,8 +170,10 @@ class Exchange:
             url, body = upstream.url(ask.path), json.dumps(ask.fields).encode()
         elif body and isinstance(recipe, Recipe) and recipe.needs_ids_added:
             body = with_token_ids(body)
-        reuse = body is not None and self._kind in (Kind.INFERENCE, Kind.LOOKUP) and not self._broke
-        data: Any = client.upload() if body is None else in_slices(body) if len(body) > READ_BYTES else body or None
+        # A large body may be answered half way. Older aiohttp then reuses a connection that still owes the rest.
+        small = body is not None and len(body) <= READ_BYTES
+        reuse = small and self._kind in (Kind.INFERENCE, Kind.LOOKUP) and not self._broke
+        data: Any = client.upload() if body is None else (body or None) if small else in_slices(body)
         headers = self._headers(body) if body else client.headers
         del body
         answer = await (upstream.pooled if reuse else upstream.fresh).request(

@@ -18,6 +18,9 @@ MEMORY = 600.0  # how long after the restart a suspect that has not come back st
 LINGER = 2.0  # a request may still be in the engine this long after its client left
 # When every request crashes the engine, the engine is at fault, and its crashes must spend the restart budget.
 MAX_PINS_IN_A_ROW = 3
+# When only some do, they are quarantined. But so many of them point at the settings, which must be allowed to degrade.
+MAX_PARDONS = 3
+STABLE = 600.0  # serving this long allows as many pardons again
 MAX_BANNED = 1000
 
 
@@ -60,7 +63,8 @@ class Quarantine:
         self._replaying = False
         self._trial_left = 0.0
         self._trial_since: float | None = None
-        self._pins_in_a_row = 0
+        self._in_a_row: list[str] = []  # quarantined since a request was last served
+        self._pardons = 0
 
     def is_banned(self, job: Job, now: float) -> bool:
         while self.banned and self.banned[oldest := next(iter(self.banned))] <= now:
@@ -140,7 +144,7 @@ class Quarantine:
             self._left.append((now, _trace(job, sent_at)))
         elif outcome is not Outcome.UNSENT:
             if outcome is Outcome.SERVED:
-                self._pins_in_a_row = 0
+                self._in_a_row.clear()
             if self._records:
                 self._records.pop(job.digest or "", None)
         if not self._records:
@@ -157,6 +161,8 @@ class Quarantine:
             or (self._replaying and died_at - self._opened_at < SOON)
             or any(digest in self._records for _, digest in known)
         )
+        if died_at - self._opened_at >= STABLE:
+            self._pardons = 0
         self._forget_at, self._trial_left = None, self._limits.trial_seconds
         for trace, digest in known:
             record = self._records.setdefault(digest, _Record())
@@ -167,12 +173,16 @@ class Quarantine:
             record.lone_deaths += tried_alone and traceback is None
             alike = tuple(name for name, seen in record.crashes if seen == traceback)
             proved = len(alike) >= 2 if traceback else record.lone_deaths >= 2
-            if tried_alone and proved and self._pins_in_a_row < MAX_PINS_IN_A_ROW:
-                return self._ban(digest, trace.size, alike, now)
+            if tried_alone and proved:
+                if len(self._in_a_row) < MAX_PINS_IN_A_ROW:
+                    return self._ban(digest, trace.size, alike, now)
+                for wronged in self._in_a_row:
+                    self.banned.pop(wronged, None)
         return None
 
     def _ban(self, digest: str, size: int, incidents: tuple[str, ...], now: float) -> Pin:
-        self._pins_in_a_row += 1
+        self._in_a_row.append(digest)
+        self._pardons += 1
         self._records.clear()  # the others were suspects of the crashes now explained
         self._cut.clear()
         self._flying.clear()
@@ -180,7 +190,8 @@ class Quarantine:
         if len(self.banned) > MAX_BANNED:
             del self.banned[next(iter(self.banned))]
         period = duration(self._limits.quarantine_seconds)
-        return Pin(incidents, f"caused by one request (sha256 {digest}, {size} bytes), quarantined for {period}")
+        detail = f"caused by one request (sha256 {digest}, {size} bytes), quarantined for {period}"
+        return Pin(incidents if self._pardons <= MAX_PARDONS else (), detail)
 
 
 def _trace(job: Job, sent_at: float) -> _Trace:

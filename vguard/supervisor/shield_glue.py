@@ -113,7 +113,11 @@ class ShieldGlue:
         if self._shield is None or diagnosis.phase != "serving" or diagnosis.cause is Cause.NONE:
             return None
         traceback = None if diagnosis.cause in _NO_TRACEBACK else diagnosis.traceback_id
-        return await self._shield.crashed(incident_id, traceback)
+        pin = await self._shield.crashed(incident_id, traceback)
+        if pin and not pin.incident_ids:
+            self._say(f"shield: the crash was {pin.detail}; it counts all the same, since so many requests cause one")
+            return None
+        return pin
 
     def stopping(self) -> None:
         self._untried = False
