@@ -8,10 +8,12 @@ import pty
 import select
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
 
+from tests.deploy.listeners import NotifySocket
 from tests.standin.endings import GPU_OOM
 from tests.support import is_running, wait_for
 
@@ -80,6 +82,24 @@ def test_with_a_stalled_reader_it_still_recovers_and_stops(guard, standin, strea
     assert standin.living() == []
 
 
+def test_vllm_blocked_on_a_stalled_reader_is_not_hung_and_still_stops(guard, standin, tmp_path):
+    standin.script({"start_log": ["x" * 999] * 20_000})
+    with NotifySocket(tmp_path / "n") as systemd:
+        env = {"NOTIFY_SOCKET": systemd.address, "WATCHDOG_USEC": 60_000_000}
+        running = guard.serve(options=["--start-timeout", 3], env=env, stdout=subprocess.PIPE)
+        with running.process.stdout:
+            standin.wait_for_start(1)
+            blocked_at = time.monotonic()
+
+            def outlasted_the_timeout():
+                return systemd.take() and time.monotonic() > blocked_at + 5
+
+            running.wait_until(outlasted_the_timeout, "the loop to turn past the start timeout")
+            assert all(line.startswith("starting") for line in systemd.values("STATUS"))
+            assert running.stop() == 0
+    assert (len(standin.starts), standin.living()) == (1, [])
+
+
 class Terminal:
     """vguard as the foreground job of a pseudo-terminal."""
 
@@ -117,6 +137,7 @@ def test_a_second_ctrl_c_does_not_wait(guard, standin):
     terminal.wait_for("vguard: serving")
     os.write(terminal.keyboard, b"\x03")
     terminal.wait_for("vguard: stopping")
+    time.sleep(0.2)  # a person's pace: within 50 ms, vguard takes it for the same signal sent twice
     os.write(terminal.keyboard, b"\x03")
     assert terminal.running.wait() == 0
     os.close(terminal.keyboard)

@@ -32,12 +32,12 @@ def connect(systemd):
 
 def test_a_life_from_start_to_stop(systemd, connect):
     reporter = connect(start_timeout=600)
-    loading = replace(STARTING, stage="loading weights")
+    loading = replace(STARTING, reason="starting vLLM", stage="loading weights")
     for status in (STARTING, loading, SERVING, SERVING, RESTARTING, EVENTFUL, replace(STARTING, state="stopping")):
         reporter.show(status)
     assert systemd.take() == [
         {"STATUS": "starting", "EXTEND_TIMEOUT_USEC": "720000000"},
-        {"STATUS": "starting: loading weights", "EXTEND_TIMEOUT_USEC": "720000000"},
+        {"STATUS": "starting vLLM; loading weights", "EXTEND_TIMEOUT_USEC": "720000000"},
         {"STATUS": "serving", "READY": "1"},
         {"STATUS": "restarting: gpu_oom"},
         {"STATUS": "serving, degraded: --max-num-seqs (restarts: 3, last cause: gpu_oom)"},

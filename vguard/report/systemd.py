@@ -77,8 +77,8 @@ def status_line(status: Status) -> str:
             line += ", degraded: " + ", ".join(change.name for change in status.degraded)
         if status.restarts and status.incidents:
             line += f" (restarts: {status.restarts}, last cause: {status.incidents[-1].cause})"
-    elif details := [part for part in (status.reason, status.stage) if part]:
-        line += ": " + "; ".join(details)
+    elif details := "; ".join(part for part in (status.reason, status.stage) if part):
+        line = details if details.startswith(line) else f"{line}: {details}"
     return printable(line)[:_STATUS_CHARACTERS]
 
 
