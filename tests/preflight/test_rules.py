@@ -54,6 +54,7 @@ def test_the_smaller_tensor_size_suits_the_model():
         ("-ep", {"config": LLAMA_8B}, "error"),
         ("-ep", {"config": {**LLAMA_8B, "num_local_experts": 8}}, None),
         ("-ep", {"config": {**VISION, "llm_config": {**LLAMA_8B, "n_routed_experts": 8}}}, None),
+        ("-ep", {"config": VISION}, "warning"),
         ("-ep", {}, None),
         ("-pp 2", {"config": LLAMA_8B, "support": Support(pipeline=False)}, "warning"),
         ("-pp 2", {"config": LLAMA_8B}, None),
@@ -75,6 +76,7 @@ ODD = {**LLAMA_8B, "num_attention_heads": 24, "num_key_value_heads": 3}
         ("-tp 2", VISION, None),  # the vision tower's heads do not count
         ("-tp 3", VISION, "error"),
         ("-tp 5", {"n_head": 12}, "error"),
+        ("-tp 5", {"model_type": "mamba2", "num_heads": 128}, None),
         ("-tp 5", {"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, None),
         ("-tp 2", ODD, "error"),
         ("-tp 6", ODD, None),

@@ -9,7 +9,7 @@ from vguard.model.launch import Launch
 
 Config = Mapping[str, Any]
 
-_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads")
 _KV_HEADS = ("n_head_kv", "num_kv_heads", "num_key_value_heads", "multi_query_group_num", "num_attention_groups")
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 _WIDTH = ("hidden_size", "n_embd", "d_model", "n_embed")

@@ -13,7 +13,7 @@ _NO_FLOAT16 = {
     "gemma3_text": (0, 35),
     "shieldgemma2": (0, 35),
 }
-# The lowest compute capability that any known release accepts.
+# The lowest compute capability that 0.35 accepts for any variant of each method.
 _LEAST_CAPABILITY = {
     "gptq": (6, 0),
     "compressed-tensors": (7, 0),

@@ -8,7 +8,7 @@ from vguard.model.launch import Launch
 from vguard.preflight.rule import Findings, degree, failure, gpu_count, note, plural, rule, since, warning
 
 TP = "--tensor-parallel-size"
-# Each model's code asserts this for itself; these are the ones whose code was read.
+# Each model's code asserts this for itself, so it is certain only for those known to.
 _ASSERTS_KV_HEADS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
@@ -58,7 +58,7 @@ def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
     "Parallel settings that do not go together, or that the model does not support.",
     error="`--nnodes` with Ray, or not dividing the workers; `--node-rank` out of range; TP not a multiple of "
     "`--decode-context-parallel-size`; expert parallelism on a dense model.",
-    warning="The node settings before 0.35; pipeline parallelism on a model whose code does not declare it.",
+    warning="The node and context settings before 0.35; pipeline parallelism on a model whose code does not declare it.",
 )
 def parallel_sizes(launch: Launch, facts: Facts) -> Findings:
     yield from _nodes(launch)
@@ -67,14 +67,15 @@ def parallel_sizes(launch: Launch, facts: Facts) -> Findings:
         yield failure(
             f"{TP} {tensor} is not a multiple of --decode-context-parallel-size {decode}.",
             f"Use --decode-context-parallel-size {max(d for d in range(1, min(decode, 1024)) if tensor % d == 0)}.",
-            certain=since(launch, 0, 10, 2),
+            certain=since(launch, 0, 35),
         )
     model = facts.model
     if model and launch.switch("--enable-expert-parallel") and not model.has_experts:
         yield failure(
             "--enable-expert-parallel needs a mixture-of-experts model, and this one has no experts.",
             "Remove --enable-expert-parallel.",
-            certain=launch.version_known and model.shape_certain and model.shape is not None,
+            # A nested config is saved without the values that its class defaults to, which may be the experts.
+            certain=launch.version_known and model.shape_certain and model.shape is not None and not model.multimodal,
         )
     if model and degree(launch, "pipeline") > 1 and facts.support.pipeline is False:
         yield warning(
