@@ -141,6 +141,11 @@ def test_a_file_beyond_our_limits_leaves_the_launch_unseen_and_unrefused(read, t
     assert launch.opaque and endpoint(launch).unprobeable
 
 
+def test_without_a_version_a_corrupt_file_is_certain_and_a_missing_one_is_not(read):
+    assert [remark.certain for remark in read("port: [1", version=None).remarks] == [True]
+    assert [remark.certain for remark in read("", "m --config no.yaml", None).remarks] == [False]
+
+
 def test_a_pipe_is_left_for_vllm(tmp_path):
     os.mkfifo(tmp_path / "c.yaml")
     assert read_serve("vllm", ["m", "--config", str(tmp_path / "c.yaml")], {}, NEWEST).opaque

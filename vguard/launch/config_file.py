@@ -1,6 +1,7 @@
 """The file that vLLM's --config names, as the words that vLLM makes of it."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ class ConfigFile:
     path: str | None = None
     words: list[Word] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
+    corrupt: bool = False  # it is there, and no release could parse it
     unseen: bool = False  # vLLM may read options from it that we could not
 
     def fault(self, message: str, remedy: str, *, certain: bool) -> "ConfigFile":
@@ -47,6 +49,7 @@ def read_config(words: Sequence[str], version: Version, *, serve: bool) -> Confi
         config.unseen = True
         return config.fault(f"{error}, so vguard did not read it", "Check that it is the right file.", certain=False)
     except YamlError as error:
+        config.corrupt = os.path.isfile(path)
         return config.fault(str(error), "Correct the file, or the path after --config.", certain=True)
     if document.encoding != "UTF-8":
         # vLLM reads it in the locale's encoding, which might be an 8-bit one.

@@ -125,11 +125,11 @@ def _apply(use: Use, options: dict[str, Value], version: Version) -> list[Remark
         options[flag.name] = not negated
         return remarks
     if not texts:
-        remedy = f"Give it one, or drop it. If the value starts with a dash, write {flag.name}=VALUE."
+        remedy = "Give it one, or drop it. A value that starts with a dash must be joined to the flag with =."
         return [Remark("bad-value", flag.name, f"{use.typed} needs a value", remedy, sure)]
     if any(word.dotted and word.text.startswith("-") for word in use.values):
         message = f"vLLM takes the negative value of {flag.name} for a dotted key"
-        return [Remark("bad-value", flag.name, message, f"Write {flag.name}=VALUE.")]
+        return [Remark("bad-value", flag.name, message, "Join the value to the flag with =.")]
     values: list[Any] = []
     for text in texts:
         try:

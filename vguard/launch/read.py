@@ -66,7 +66,7 @@ def _read(
     unread = not config.words and any(remark.kind == "config-file" for remark in remarks)
     # A wrapper may change the folder, or write the file.
     unseen = config.unseen or (unread and wrapped)
-    if unseen or not is_known(version) or "--omni" in words:
+    if unseen or not (is_known(version) or config.corrupt) or "--omni" in words:
         remarks = [replace(remark, certain=False) for remark in remarks]
     if unseen:
         # Half of the options would lead to wrong refusals, and to probing the wrong port.
