@@ -70,5 +70,5 @@ def _private_deaths(launch: Launch, pids: Collection[int], since: float) -> list
             facts = os.fstat(file.fileno())
             file.seek(max(0, facts.st_size - LOG_TAIL))
             if facts.st_mtime >= since and (kill := _MEMORY_KILL.search(file.read(LOG_TAIL).decode(errors="replace"))):
-                found.append(Death("memory", "a worker", "this machine", kill.group()))
+                found.append(Death("memory", "a worker", "localhost", kill.group()))
     return found

@@ -104,7 +104,7 @@ def judge(target: Target, report: Report, needed: int) -> Obstacle | None:
     if report.autoscales:
         # It adds nodes only for work that is waiting, which is vLLM's placement group.
         patience = RELEASE_PATIENCE if report.gpus >= needed else 0
-        return Obstacle(Cause.RAY_CLUSTER, f"{text}; it grows once vLLM asks", patience, certain=False)
+        return Obstacle(Cause.RAY_CLUSTER, f"{text}; it may grow once vLLM asks", patience, certain=False)
     advice = (
         "Other jobs, or an earlier vLLM, hold the GPUs: see `ray status` and `ray list placement-groups`."
         if report.gpus >= needed

@@ -52,13 +52,12 @@ def capacity(ray: Any, address: str) -> dict[str, Any]:
     if "://" not in address:
         with contextlib.suppress(AttributeError, ImportError, TypeError):
             client, state = connect(ray, address)
-            status = client.internal_kv_get(b"__autoscaling_status", None, timeout=10)
             nodes = state.node_table()
             return {
                 **count(nodes, state.available_resources()),
                 # A driver attaches to its node through this socket.
                 "has_local_node": any(os.path.exists(node["RayletSocketName"]) for node in nodes if node["Alive"]),
-                "autoscales": autoscales(state, status),
+                "autoscales": autoscales(client),
             }
     ray.init(address=address, log_to_driver=False)
     return count(ray.nodes(), ray.available_resources())
@@ -74,12 +73,13 @@ def count(nodes: list[dict[str, Any]], available: dict[str, float]) -> dict[str,
     }
 
 
-def autoscales(state: Any, status: bytes | None) -> bool:
-    """Whether something can add nodes. Every cluster has an autoscaler, but one that cannot names its types by node."""
-    types = list((json.loads(status or "{}").get("autoscaler_report") or {}).get("active_nodes") or ())
-    config = state.get_cluster_config() if hasattr(state, "get_cluster_config") else None
-    types += [group.name for group in getattr(config, "node_group_configs", ())]
-    return any(not name.startswith("node_") for name in types)
+def autoscales(client: Any) -> bool:
+    """Whether something may add nodes. Every cluster runs an autoscaler, but most have no provider to ask."""
+    status = json.loads(client.internal_kv_get(b"__autoscaling_status", None, timeout=10) or "{}")
+    if types := (status.get("autoscaler_report") or {}).get("active_nodes"):
+        return any(not name.startswith("node_") for name in types)  # with no provider, each node is its own type
+    # The second autoscaler publishes no such report, but the nodes that a provider made carry its ids.
+    return any(getattr(node, "instance_id", "") for node in client.get_all_node_info(timeout=10).values())
 
 
 def deaths(ray: Any, state: Any, pids: list[int], since: float) -> list[dict[str, str]]:
