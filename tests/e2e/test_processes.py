@@ -1,5 +1,6 @@
 """vguard ends all that it started, and nothing else."""
 
+import contextlib
 import mmap
 import os
 import signal
@@ -95,8 +96,17 @@ def test_a_second_signal_skips_the_wait(guard, standin):
     running.wait_until_serving()
     running.process.terminate()
     running.wait_for_line("stopping on SIGTERM")
-    assert running.stop() == 0
+    running.process.send_signal(signal.SIGINT)
+    assert running.wait() == 0
     assert standin.living() == []
+
+
+def test_the_same_signal_again_skips_the_wait_too(guard, standin):
+    standin.script({"ignore_term": True})
+    running = guard.serve(options=["--stop-timeout", "1h"])
+    running.wait_until_serving()
+    running.wait_until(lambda: running.process.terminate() or running.said("a second stop signal"), "the kill")
+    assert running.wait() == 0
 
 
 def test_a_stop_during_the_start(guard, standin):
@@ -196,3 +206,76 @@ def test_an_answer_from_somebody_else_does_not_count(guard, standin, tmp_path):
             assert httpx.get(f"{running.url}/health", trust_env=False).status_code == 200
         finally:
             stranger.kill()
+
+
+def test_signals_that_the_parent_left_blocked_still_arrive(guard, standin):
+    def block_all():
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+    running = guard.serve(preexec_fn=block_all)
+    running.wait_until_serving()
+    standin.crash({**ENGINE_BUG, "ends": "exit 3"})
+    running.wait_for_line("exited with status 3")
+    running.wait_until_serving(2)
+    assert running.stop() == 0
+    assert not running.said("killing it")
+
+
+def test_one_stop_that_arrives_twice_does_not_skip_the_wait(guard, standin):
+    standin.script({"ignore_term": True})
+    running = guard.serve(options=["--stop-timeout", "1"])
+    running.wait_until_serving()
+    running.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: psutil.Process(running.pid).status() == psutil.STATUS_STOPPED, "vguard to stand still")
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCONT):
+        running.process.send_signal(number)
+    assert running.wait() == 0
+    assert not running.said("second stop signal")
+
+
+def test_a_signal_to_a_keeper_that_is_just_starting_does_not_fail_the_start(guard, standin):
+    running = guard.serve()
+    children = Path(f"/proc/{running.pid}/task/{running.pid}/children")
+    if not children.exists():
+        pytest.skip("this kernel does not list a process's children")
+    keeper = None
+    while keeper is None and running.process.poll() is None:  # without a pause: it is a matter of milliseconds
+        for pid in children.read_text().split():
+            with contextlib.suppress(OSError):
+                if b"KEEPER_PATH" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    keeper = int(pid)
+    os.kill(keeper, signal.SIGTERM)
+    running.wait_until_serving()
+    assert keeper_of(standin).pid == keeper
+
+
+def test_a_tree_that_was_frozen_with_its_keeper_can_be_stopped(guard, standin):
+    running = guard.serve()
+    running.wait_until_serving()
+    tree = [keeper_of(standin), *standin.living()]
+    for process in tree:
+        process.suspend()
+    assert running.stop() == 0
+    assert not any(map(is_running, tree))
+
+
+def test_a_variable_without_a_name_does_not_prevent_the_start(guard):
+    guard.serve(env={"": "x"}).wait_until_serving()
+
+
+@pytest.mark.parametrize("new_keeper", [False, True])
+def test_files_are_removed_when_vguard_is_killed_just_after_vllm(guard, standin, new_keeper):
+    running = guard.serve("-tp", "2")
+    running.wait_until_serving()
+    if new_keeper:
+        keeper_of(standin).kill()
+        running.wait_for_line("keeper process was killed")
+    start = standin.starts[0]
+    assert left_in_shm(start)
+    psutil.Process(running.pid).suspend()
+    for process in standin.living():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_for(lambda: standin.living() == [], "vLLM to end")
+    running.process.kill()
+    wait_for(lambda: not left_in_shm(start), "the keeper to remove the files")

@@ -112,3 +112,17 @@ def test_the_standby_dies_with_vguard(guard):
     spare = waiting(running)
     psutil.Process(running.pid).send_signal(signal.SIGKILL)
     wait_for(lambda: not is_running(spare), "the standby to end")
+
+
+@pytest.mark.parametrize("then", ["crash", "stop"])
+def test_a_frozen_standby_neither_stalls_the_restart_nor_stays_behind(guard, standin, then):
+    running = guard.serve(options=STANDBY)
+    spare = waiting(running)
+    frozen = [spare.parent(), spare]
+    for process in frozen:
+        process.suspend()
+    if then == "crash":
+        standin.crash(ENGINE_BUG)
+        running.wait_until_serving(2)
+    assert running.stop() == 0
+    wait_for(lambda: not any(map(is_running, frozen)), "the standby to end")

@@ -45,6 +45,7 @@ def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]])
     # vLLM 0.8.x signals its parent. A handler, unlike SIG_IGN, is not passed on to children.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # inherited as ignored, it would hide every exit status
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # inherited as blocked, a stop would never arrive
     # httpx does without its command line if that cannot be imported. With it would come rich and pygments.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     outlets = Outlets()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 QUIET = 0.05  # without output for this long, a dying vLLM has said all that it will
 LONGEST_LAST_WORDS = 1.0
 LONGEST_DRAIN = 2.0  # a process outside the tree may hold the pipes
+FILES_PATIENCE = 5.0
 
 
 class Engine:
@@ -35,6 +36,7 @@ class Engine:
         self.log = LiveLog(warn)
         self._pump = pump
         self._processes: dict[tuple[int, int], psutil.Process] = {}
+        self._file_work: asyncio.Task[None] | None = None
         pump.start(self.log)
 
     @classmethod
@@ -95,8 +97,23 @@ class Engine:
     async def note_files(self, *, thorough: bool = False) -> list[int]:
         """Learn which files in /dev/shm are ours while their users can still be asked. Returns who was asked."""
         pids = [entry.pid for entry in self.tree.members(thorough=thorough)]
-        await in_thread(lambda: self.tree.shm.note(pids, thorough=thorough))
+        await self._work_on_files(lambda: self.tree.shm.note(pids, thorough=thorough))
+        self.tree.share_files()
         return pids
+
+    async def _work_on_files(self, call: Callable[[], object]) -> None:
+        """Reading the maps of a process that is stuck in a driver never returns, and must not hold up a restart."""
+
+        async def work() -> None:
+            with contextlib.suppress(Exception):  # at worst, a file stays behind
+                await in_thread(call)
+
+        if earlier := self._file_work:
+            await asyncio.wait([earlier], timeout=FILES_PATIENCE)
+            if not earlier.done():
+                return
+        self._file_work = asyncio.create_task(work())
+        await asyncio.wait([self._file_work], timeout=FILES_PATIENCE)
 
     async def hear_out(self) -> None:
         """Give a traceback a moment to arrive."""
@@ -128,4 +145,4 @@ class Engine:
         if "client" in self.__dict__:
             await self.client.aclose()
         if not spare:
-            await in_thread(self.tree.shm.remove)
+            await self._work_on_files(self.tree.shm.remove)

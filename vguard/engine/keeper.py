@@ -3,9 +3,10 @@
 It is vLLM's parent and a subreaper, so every process of a start stays its descendant, and none of vguard's other
 children can be taken for one. It reads one order from its socket and then reports, a line each:
 
-    started PID | failed ERRNO | ended PID STATUS
+    started PID | failed ERRNO | adopted | ended PID STATUS
 
-When the socket closes it kills what is left, unless vguard wrote anything more first, which dismisses it.
+After the first report vguard may write the inodes of the tree's files in /dev/shm, a line each, or `!` to dismiss it.
+When the socket closes, a keeper that was not dismissed kills what is left and removes the tree's files.
 """
 
 import marshal
@@ -31,6 +32,7 @@ def main() -> None:
         defaults.remove(signal.SIGHUP)  # nohup
     for number in IGNORED:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # they were blocked for Python's start
     become_subreaper()
     woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -44,15 +46,24 @@ def main() -> None:
         _report(link, _spawn(order["command"], order["env"], order["output"], defaults))
         for fd in order["handed"]:
             os.close(fd)
+    else:
+        _report(link, "adopted")
 
     # Unlike select, poll takes descriptors of any number.
     poll = select.poll()
     poll.register(link, select.POLLIN)
     poll.register(woken, select.POLLIN)
-    while link not in dict(poll.poll()):
-        os.read(woken, 4096)
-        _reap(link)
-    if not _dismissed(link):
+    told = b""
+    while True:
+        if link not in dict(poll.poll()):
+            os.read(woken, 4096)
+            _reap(link)
+        elif news := _read(link):
+            *inodes, told = (told + news).split(b"\n")
+            shm.adopt(set(map(int, inodes)))
+        else:
+            break
+    if told != b"!":
         _end(family, shm, link)
 
 
@@ -85,11 +96,11 @@ def _reap(link: int) -> None:
         pass
 
 
-def _dismissed(link: int) -> bool:
+def _read(link: int) -> bytes:
     try:
-        return bool(os.read(link, 1))
+        return os.read(link, 4096)
     except OSError:
-        return False
+        return b""
 
 
 def _end(family: Family, shm: ShmFiles, link: int) -> None:

@@ -6,10 +6,11 @@ The keeper runs this without site-packages and should stay small, so it imports 
 import os
 
 PR_SET_CHILD_SUBREAPER = 36
+PF_EXITING = 4
 
 
 class Entry:
-    __slots__ = ("born", "name", "parent", "pid", "session", "zombie")
+    __slots__ = ("born", "exiting", "name", "parent", "pid", "session", "zombie")
 
     def __init__(self, pid: int, stat: bytes) -> None:
         # The name may hold spaces and brackets; the fields follow the last closing one.
@@ -20,6 +21,7 @@ class Entry:
         self.zombie = fields[0] == b"Z"
         self.parent = int(fields[1])
         self.session = int(fields[3])
+        self.exiting = bool(int(fields[6]) & PF_EXITING)  # set before its sockets close
         self.born = int(fields[19])
 
 

@@ -57,6 +57,10 @@ class ShmFiles:
             for pid in pids:
                 self.ours = self.ours | {inode: files[inode] for inode in doubtful & _used_by(pid)}
 
+    def adopt(self, inodes: set[int]) -> None:
+        """Files that vguard found to be ours, while their users lived."""
+        self.ours = self.ours | {inode: name for inode, name in _listing().items() if inode in inodes}
+
     def remove(self) -> list[str]:
         """Remove our files, but for those that somebody still uses. Returns their paths."""
         files = _listing()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -107,10 +108,11 @@ class Standby:
                 spare.link.settimeout(1)
                 spare.link.sendall(json.dumps(command_line(launch)[len(launch.program) :]).encode() + b"\n")
             except (OSError, asyncio.TimeoutError) as error:
-                self._say(f"starting cold: {error}")
+                self._say(f"starting cold: {str(error) or 'the packages could not be listed in time'}")
                 await self._discard(spare)
                 return None
             self._spare = None
+            spare.tree.send(signal.SIGCONT, everyone=True)  # whatever froze the last start may have frozen it too
             # Closed with its one byte unread, the socket would reset the other end.
             spare.tree.exited.add_done_callback(lambda _: spare.link.close())
             self._say("starting from the standby")

@@ -60,6 +60,7 @@ async def until_dead(watch: Watch) -> str:
                 if health is Health.FAILING and not await engine.holds_socket():
                     health = Health.UNCLEAR
                 if judge.is_dead(time.monotonic(), health):
+                    await engine.tree.await_status()
                     return f"vLLM {health.value}"
 
 

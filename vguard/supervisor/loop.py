@@ -41,6 +41,7 @@ from vguard.supervisor.watch import Observations
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 TICK = 1.0
+ECHO = 0.05
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -73,15 +74,26 @@ class Supervisor:
         self._last_witness: Witness | None = None  # of the last start, if it served
         self._findings: dict[str, tuple[float, tuple[Gpu, ...], tuple[str, ...]]] = {}  # until the incident is recorded
         self._progressed_at = time.time()
+        self._first_stop: tuple[int, float] | None = None  # the signal, and when it came
 
     def post(self, event: events.Event) -> None:
         self._events.append(event)
         self._woken.set()
 
+    def _on_stop_signal(self, number: int) -> None:
+        """One stop can arrive twice: `timeout` signals its child and then the group, and systemd may add SIGHUP."""
+        if self._first_stop is None:
+            self._first_stop = (number, time.monotonic())
+        else:
+            first, at = self._first_stop
+            if time.monotonic() - at < ECHO and (number == first or signal.SIGHUP in (number, first)):
+                return
+        self.post(events.StopAsked(number))
+
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
         for number in stop_signals():
-            loop.add_signal_handler(number, self.post, events.StopAsked(number))
+            loop.add_signal_handler(number, self._on_stop_signal, number)
         self._gpus.start()
         self._jobs.start("reaping orphans", reap_orphans, again=True)
         self._jobs.start("the state folder", self._journal.write_store)
