@@ -72,3 +72,13 @@ def test_the_death_of_the_leader_brings_both_ranks_back(start_ranks):
     assert leader.vguard.complete().status_code == 200
     assert [len(rank.standin.starts) for rank in ranks] == [2, 2]
     assert "the leading rank at 127.0.0.1" in follower.vguard.wait_for_line("cause: silent_death")
+
+
+def test_a_follower_whose_own_worker_dies_does_not_blame_the_leader(start_ranks):
+    leader, follower = ranks = start_ranks(2)
+    os.kill(follower.standin.records("link_holders.jsonl")[0], signal.SIGKILL)
+
+    follower.vguard.wait_for_line("a process of this rank has ended")
+    leader.vguard.wait_for_line("another rank failed first")
+    wait_for_joins(ranks, 2)
+    assert "another rank" not in follower.vguard.said("vguard: next:")[0]

@@ -134,8 +134,8 @@ def test_links_are_the_open_connections_that_leave_the_processes(dual):
         with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as peer:
             connection, (_, far, *_) = server.accept()
             with connection:
-                wait_for(lambda: links(os.getpid()) == [Link(port, "127.0.0.1", far)], "the inbound link")
-                wait_for(lambda: links(peer.pid) == [Link(far, "127.0.0.1", port)], "the outbound link")
+                wait_for(lambda: links(os.getpid()) == [Link(port, "127.0.0.1", far, os.getpid())], "the inbound link")
+                wait_for(lambda: links(peer.pid) == [Link(far, "127.0.0.1", port, peer.pid)], "the outbound link")
                 wait_for(lambda: links(os.getpid(), peer.pid) == [], "no link within one tree")
                 peer.kill()
                 peer.wait()

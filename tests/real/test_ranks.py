@@ -46,6 +46,10 @@ def wait_for_pair(leader, follower, starts):
     assert leader.complete().json()["usage"]["completion_tokens"] == 4
 
 
+def blames(*ranks):
+    return [len(rank.said("another rank failed first")) for rank in ranks]
+
+
 def test_killing_either_rank_of_multi_node_mp_brings_the_pair_back(real, real_guard):
     both = ["-tp", 2, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     leader, follower = start_pair(real, real_guard, both, ["--node-rank", 0], ["--node-rank", 1])
@@ -53,10 +57,11 @@ def test_killing_either_rank_of_multi_node_mp_brings_the_pair_back(real, real_gu
 
     titled(follower, "Worker")[0].kill()
     wait_for_pair(leader, follower, 2)
+    assert blames(leader, follower) == [1, 0]
 
     titled(leader, "EngineCore")[0].kill()
     wait_for_pair(leader, follower, 3)
-    assert follower.said("cause: silent_death")[-1].count("the leading rank at 127.0.0.1") == 1
+    assert blames(leader, follower) == [1, 1]
 
     for name, rank in (("leader", leader), ("follower", follower)):
         status = rank.status("--name", name)
@@ -71,7 +76,7 @@ def test_killing_a_headless_data_parallel_engine_brings_the_pair_back(real, real
 
     titled(follower, "EngineCore")[0].kill()
     wait_for_pair(leader, follower, 2)
-    assert leader.said("the connections to the rank at 127.0.0.1 have closed")
+    assert blames(leader, follower) == [1, 0]
 
     assert leader.stop() == 0
     follower.wait_for_line("the connections to the leading rank at 127.0.0.1 have closed")

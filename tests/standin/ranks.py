@@ -6,6 +6,8 @@ import socket
 import threading
 import time
 
+from tests.standin.server import fork, sleep_for_ever
+
 LOST_STORE = {
     "stderr": ["torch.distributed.DistNetworkError: Failed to recv, got 0 bytes. Connection was likely closed."],
     "ends": "exit 1",
@@ -15,7 +17,14 @@ LOST_STORE = {
 def setup(server):
     address = (server.arg("--master-addr"), int(server.arg("--master-port")))
     rank = int(server.arg("--node-rank"))
-    server.rank_links = follow(server, address, rank) if rank else lead(address, int(server.arg("--nnodes")) - 1)
+    if not rank:
+        server.rank_links = lead(address, int(server.arg("--nnodes")) - 1)
+        return
+    # A worker holds a follower's connections, and the top process outlives it.
+    links = follow(server, address, rank)
+    server.record("link_holders.jsonl", fork(sleep_for_ever))
+    for link in links:
+        link.close()
 
 
 def lead(address, followers):

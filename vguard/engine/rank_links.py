@@ -7,12 +7,15 @@ for ever, and neither can take the restarted rank back. But the kernel closes th
 import ipaddress
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from vguard.launch.defaults import local_engines
 from vguard.model.launch import Launch
+
+Address = tuple[str, int]
 
 ESTABLISHED = "01"
 MASTER_PORT = 29501
@@ -31,6 +34,7 @@ class Link:
     local_port: int
     host: str
     port: int
+    pid: int = 0  # the oldest of those that hold it
 
 
 @dataclass(frozen=True)
@@ -83,39 +87,38 @@ class Peers:
         self._admits = True
         self._met: dict[str, int] = {}  # host: the last look that saw it at the meeting
         self._present: dict[str, int] = {}  # host: looks in a row with its connections
+        self.holders: set[int] = set()  # our processes that have worked with a peer
         self.absent: dict[str, int] = {}  # every known peer: looks in a row without them
 
-    def look(self, links: Iterable[Link], has_served: bool) -> str | None:
+    def look(self, links: Sequence[Link], has_served: bool) -> str | None:
         """The host of a rank that is gone, if any."""
         self._looks += 1
-        working: dict[str, int] = {}
-        for link in links:
-            if self._meeting.is_at(link):
-                if self._admits:
-                    self._met[link.host] = self._looks
-            elif link.local_port != self._http_port:
-                working[link.host] = working.get(link.host, 0) + 1
+        if self._admits:
+            self._met.update((link.host, self._looks) for link in links if self._meeting.is_at(link))
+        links = [link for link in links if not self._meeting.is_at(link) and link.local_port != self._http_port]
+        working = Counter(link.host for link in links)
         # Only after the look, since all of a quick start can fall between two. A follower chooses whom it meets.
         self._admits = not (has_served and self._meeting.leads)
         self._met = {host: look for host, look in self._met.items() if self._looks - look <= LOOKS_AFTER_MEETING}
-        self._present = {host: self._present.get(host, 0) + 1 for host in self._met if working.get(host, 0) > 1}
+        self._present = {host: self._present.get(host, 0) + 1 for host in self._met if working[host] > 1}
         for host, looks in self._present.items():
             if looks >= LOOKS_TO_TRUST and len(self.absent) != self._meeting.most_peers:
                 self.absent.setdefault(host, 0)
+        self.holders.update(link.pid for link in links if link.host in self.absent)
         self.absent = {host: 0 if host in working else looks + 1 for host, looks in self.absent.items()}
         return next((host for host, looks in self.absent.items() if looks >= LOOKS_TO_LOSE), None)
 
 
-def read_links(pids: Iterable[int]) -> list[Link] | None:
-    """The links of these processes; None if some of them, or the kernel's table, cannot be read."""
+def read_links(pids: Sequence[int]) -> list[Link] | None:
+    """The links of these processes, given oldest first; None if some of them, or the kernel's table, cannot be read."""
     try:
-        inodes = {inode for pid in pids for inode in _sockets(pid)}
-        ends = set(_connections("/proc/net/tcp", inodes))
+        inodes = {inode: pid for pid in reversed(pids) for inode in _sockets(pid)}
+        ends = dict(_connections("/proc/net/tcp", inodes))
         with suppress(FileNotFoundError):  # no IPv6
             ends.update(_connections("/proc/net/tcp6", inodes))
     except OSError:
         return None
-    return [Link(near[1], *far) for near, far in ends if (far, near) not in ends]
+    return [Link(near[1], *far, pid) for (near, far), pid in ends.items() if (far, near) not in ends]
 
 
 def _sockets(pid: int) -> Iterator[str]:
@@ -126,15 +129,15 @@ def _sockets(pid: int) -> Iterator[str]:
                     yield target[8:-1]
 
 
-def _connections(table: str, inodes: set[str]) -> Iterator[tuple[tuple[str, int], tuple[str, int]]]:
+def _connections(table: str, inodes: Mapping[str, int]) -> Iterator[tuple[tuple[Address, Address], int]]:
     # psutil would parse this table once for each process, and it is long on a busy server.
     with open(table) as file:
         for words in map(str.split, file):
             if len(words) > 9 and words[3] == ESTABLISHED and words[9] in inodes:
-                yield _address(words[1]), _address(words[2])
+                yield (_address(words[1]), _address(words[2])), inodes[words[9]]
 
 
-def _address(text: str) -> tuple[str, int]:
+def _address(text: str) -> Address:
     digits, _, port = text.partition(":")
     words = (int(digits[at : at + 8], 16) for at in range(0, len(digits), 8))
     host = ipaddress.ip_address(b"".join(word.to_bytes(4, sys.byteorder) for word in words))

@@ -43,7 +43,7 @@ class Attempt:
         self.from_standby = False
         self.began = time.time()
         self.pids: set[int] = set()  # of the processes that it had as it came up
-        self._watch = Watch(engine, settings, gpus, self.seen, clock, say, self._stuck, self._peer_lost)
+        self._watch = Watch(engine, settings, gpus, self.seen, clock, say, self._stuck, self._dead)
         self._post = post
         self._watchers, self._start_watchers = Jobs(say), Jobs(say)
         self._lost_peer: str | None = None
@@ -67,8 +67,8 @@ class Attempt:
     def _stuck(self, hang: Hang) -> None:
         self._post(Died("vLLM hangs", hang=hang))
 
-    def _peer_lost(self, reason: str) -> None:
-        self._lost_peer = reason
+    def _dead(self, reason: str, peer_first: bool) -> None:
+        self._lost_peer = reason if peer_first else None
         self._post(Died(reason))
 
     async def _take_notes(self) -> None:

@@ -29,17 +29,22 @@ async def watch_rank(watch: Watch) -> None:
     narrator = Narrator(watch, meeting)
     tether: asyncio.Task[str] | None = None
     try:
-        while not (tether and tether.done()):
+        while True:
             has_served = engine.has_served
             links = await in_thread(partial(read_links, [process.pid for process in engine.processes()]))
             if links is not None and (host := peers.look(links, has_served)):
-                watch.dead(f"the connections to {narrator.other} at {host} have closed")
-                return
+                reason = f"the connections to {narrator.other} at {host} have closed"
+                break
+            if tether and tether.done():
+                reason = tether.result()
+                break
             narrator.tell(peers.absent.keys(), alone=links == [] and not has_served)
             if tether is None and (store := _leader_store(meeting, links or [])):
                 tether = asyncio.create_task(outlive_leader(store.host, store.port))
             await asyncio.sleep(INTERVAL)
-        watch.dead(tether.result())
+        # A dead worker of our own takes its connections along, and the rank at their other end is not to blame.
+        whole = peers.holders <= {process.pid for process in engine.processes()}
+        watch.dead(reason if whole else "a process of this rank has ended", whole)
     finally:
         watch.seen.awaits = None
         if tether:

@@ -30,4 +30,5 @@ class Watch:
     clock: Callable[[], float]  # monotonic seconds; stands still while vguard is stopped or its output is blocked
     say: Callable[[str], None]  # one console line
     stuck: Callable[[Hang], None]  # the engine hangs. In observe mode nothing is killed, and the watcher lives on
-    dead: Callable[[str], None]  # the engine is gone though the top process lives; the reason, in one line
+    # The engine is gone though the top process lives: the reason in one line, and whether another rank went first.
+    dead: Callable[[str, bool], None]
