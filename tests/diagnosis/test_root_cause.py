@@ -226,3 +226,8 @@ def test_errors_that_the_engine_hands_back_to_the_caller_are_no_failure():
 def test_a_dead_input_thread_is_a_failure_though_streams_still_open():
     thread = traceback("TypeError: x", "threading.py:run", "vllm/v1/engine/core.py:process_input_sockets")
     assert cause(SERVING, "Exception in thread Thread-4 (process_input_sockets):", thread, ANSWERED) == "engine_bug"
+
+
+def test_starts_are_told_apart_without_their_banners():
+    scanner = scan(READY, crash(OOM), READY, "INFO:     Shutting down", READY, VANISHED)
+    assert (scanner.diagnose().cause.value, scanner.earlier_failures()) == ("silent_death", {"gpu_oom": 1})

@@ -228,7 +228,7 @@ class LogScanner:
             over = start.stop is not None or start.death is not None
             if opening.startswith("engine"):  # the engines of one server start at their own pace
                 again = start.has_served or (over and opening in start.opening_lines)
-            elif opening == "early":
+            elif opening == "any":  # each process of a start may print it
                 again = start.stop is not None or (over and start.has_served)
             else:
                 again = over or start.has_served or opening in start.opening_lines
@@ -245,11 +245,11 @@ class LogScanner:
 
     @staticmethod
     def _opening(line: Line) -> str | None:
-        """Which of a start's first lines this is."""
+        """Which of the lines that tell of a new start this is."""
         if markers.ENGINE_INIT.match(line.text):
             return f"engine {line.process.partition(' pid=')[0]}"
-        if markers.EARLY.match(line.text):
-            return "early"
+        if markers.EARLY.match(line.text) or markers.READY.match(line.text):
+            return "any"
         banner = markers.BANNER.match(line.text)
         if banner is None or re.match(r"A(?:pi|PI)Server_\d", line.process):
             return None
