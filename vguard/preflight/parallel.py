@@ -58,7 +58,7 @@ def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
     "Parallel settings that do not go together, or that the model does not support.",
     error="`--nnodes` with Ray, or not dividing the workers; `--node-rank` out of range; TP not a multiple of "
     "`--decode-context-parallel-size`; expert parallelism on a dense model.",
-    warning="The node and context settings before 0.35; pipeline parallelism on a model whose code does not declare it.",
+    warning="The same sizes before 0.35; pipeline parallelism on a model whose code does not declare it.",
 )
 def parallel_sizes(launch: Launch, facts: Facts) -> Findings:
     yield from _nodes(launch)
