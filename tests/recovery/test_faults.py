@@ -226,7 +226,7 @@ def test_the_item_count_is_proposed_or_with_degrade_all_applied(version, given, 
 def test_degrade_off_changes_nothing_and_says_what_would_help():
     story = Story(LIMITS, degrade="off")
     assert (story.crash("gpu_oom"), story.outcome) == ({}, "restart")
-    assert "--gpu-memory-utilization 0.95 --max-num-seqs 32 --max-num-batched-tokens 2048" in story.plan.reason
+    assert "--gpu-memory-utilization 0.9 --max-num-seqs 32 --max-num-batched-tokens 2048" in story.plan.reason
     assert "--degrade safe" in story.plan.reason
 
 

@@ -20,12 +20,42 @@ def test_without_figures_the_limits_are_halved():
 
 
 @pytest.mark.parametrize(
-    ("version", "old", "new"), [("0.9.0", 0.9, 0.85), ("0.20.0", 0.92, 0.87), ("0.35.0", 1.0, 0.95)]
+    ("version", "old", "new"), [("0.9.0", 0.9, 0.85), ("0.20.0", 0.92, 0.87), ("0.33.0", 0.92, 0.87)]
 )
 def test_a_default_utilization_is_the_versions_own(version, old, new):
     story = Story(version=version)
     story.crash("gpu_oom")
     assert (story.plan.steps[0].name, story.plan.steps[0].old, story.plan.steps[0].new) == (UTILIZATION, old, new)
+
+
+@pytest.mark.parametrize(
+    ("version", "figures", "old", "new"),
+    [
+        ("0.35.0", {}, None, 0.9),  # 1.0 is in force, or 0.92 if vLLM dropped the extensible cache
+        ("0.35.0", {"weights_gib": 15.0, "kv_gib": 56.0, "gpu_gib": 80.0}, None, 0.9),
+        ("0.35.0", {"weights_gib": 15.0, "kv_gib": 60.0, "gpu_gib": 80.0}, 1.0, 0.95),  # more than 0.92 could hold
+        (None, {}, None, 0.88),  # an old release has 0.9
+    ],
+)
+def test_a_default_utilization_that_is_in_doubt_is_cut_below_the_lowest_that_it_can_be(version, figures, old, new):
+    story = Story(version=version)
+    story.crash("gpu_oom", **figures)
+    assert [(step.old, step.new) for step in story.plan.steps if step.name == UTILIZATION] == [(old, new)]
+    for _ in range(20):
+        story.crash("gpu_oom")
+    assert story.degraded[UTILIZATION] == 0.67
+
+
+def test_utilization_stays_if_the_only_cut_that_fits_may_be_a_rise():
+    assert UTILIZATION not in Story().crash("gpu_oom", kv_gib=10.0, kv_tokens=50000, gpu_gib=80.0)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "peak", "new"), [((), None, 64), ((), 128, 64), ((), 200, 100), ((), 800, 200), ((gpu(),), None, 512)]
+)
+def test_default_sequences_are_cut_below_the_lowest_that_they_can_be(gpus, peak, new):
+    """Without NVML this may be the CPU build, whose default is 128."""
+    assert Story(gpus=gpus).crash("silent_death", peak_seqs=peak)[SEQUENCES] == new
 
 
 @pytest.mark.parametrize(("degrade", "length"), [("safe", None), ("all", 1024)])

@@ -12,6 +12,7 @@ MIN_BATCH = 512  # below this, prefill slows a great deal and frees next to noth
 MIN_LENGTH = 128  # for a length that vLLM itself says will fit
 MIN_HALVED_LENGTH = 1024  # for a guess
 
+_SMALLEST_DEFAULT_SEQUENCES = 128  # the CPU build's
 _LARGEST_DEFAULT_SEQUENCES = 1024
 # Generous: a 70B model's activations take about half of this. It only rules out steps that cannot work.
 _ACTIVATION_GIB_PER_TOKEN = 0.5 / 1024
@@ -20,7 +21,16 @@ _ACTIVATION_GIB_PER_TOKEN = 0.5 / 1024
 def fewer_sequences(s: Situation) -> list[Move]:
     # Warm-up runs the limit itself. Under load, a limit above the peak would change nothing.
     peak = s.figures.peak_seqs if s.serving else None
-    return _sequences(s, min(s.sequences, peak or s.sequences) // 2, "fewer requests run at once")
+    limit = _least_sequences(s)
+    return _sequences(s, limit, min(limit, peak or limit) // 2, "fewer requests run at once")
+
+
+def _least_sequences(s: Situation) -> int:
+    """The lowest that the limit in force can be. Only a value below that is sure to be a cut."""
+    if s.launch.integer(SEQUENCES) is not None or s.context.gpus:
+        return s.sequences
+    seen = max(s.figures.peak_seqs or 0, s.history.first_peak or 0)
+    return min(s.sequences, max(_SMALLEST_DEFAULT_SEQUENCES, seen))
 
 
 def mamba_sequences(s: Situation) -> list[Move]:
@@ -30,7 +40,7 @@ def mamba_sequences(s: Situation) -> list[Move]:
     old = s.launch.integer(SEQUENCES)
     if old is None and limit >= s.sequences:  # the default is larger than was assumed
         return s.move(SEQUENCES, None, limit, "the Mamba cache holds no more") if limit <= s.batch else []
-    return _sequences(s, limit, "the Mamba cache holds no more")
+    return _sequences(s, s.sequences, limit, "the Mamba cache holds no more")
 
 
 def _sequence_floor(s: Situation) -> int:
@@ -38,9 +48,9 @@ def _sequence_floor(s: Situation) -> int:
     return max(MIN_SEQUENCES, math.ceil((s.history.first_peak or 0) / 4), active)
 
 
-def _sequences(s: Situation, wanted: int, gain: str) -> list[Move]:
+def _sequences(s: Situation, in_force: int, wanted: int, gain: str) -> list[Move]:
     new = max(wanted, _sequence_floor(s))
-    if new >= s.sequences:
+    if new >= in_force:
         return []
     # The default depends on the GPU.
     known = s.launch.integer(SEQUENCES) is not None or bool(s.context.gpus)

@@ -1,6 +1,7 @@
 """Knobs for GPU and host memory."""
 
 import math
+from dataclasses import replace
 
 from vguard.launch import defaults
 from vguard.launch.flags import has_flag
@@ -12,6 +13,7 @@ FLOOR = 2 / 3  # of the user's utilization or cache size
 NEAR_FULL = 0.95
 
 _MARGIN = 1.05  # the cache comes out a little different at each start
+_SURE_CUT = 2  # hundredths below the lowest default that may be in force
 _HEADROOM = "leaves more GPU memory free"
 
 
@@ -38,10 +40,25 @@ def _cut(s: Situation, points: int, share: float) -> list[Move]:
         floor = math.ceil(_first(s, names.KV_BYTES, size) * FLOOR)
         smaller = max(int(size * (1 - min(share, _spare_share(s)))), floor)
         return s.move(names.KV_BYTES, size, smaller, _HEADROOM) if smaller <= size * 0.99 else []
-    now = defaults.utilization(s.launch)
-    room = min(now - _first(s, names.UTILIZATION, now) * FLOOR, _spare_utilization(s, now))
-    points = min(points, math.floor(room * 100 + 1e-6))
-    return s.move(names.UTILIZATION, now, round(now - points / 100, 6), _HEADROOM) if points > 0 else []
+    now, least = defaults.utilization(s.launch), _least_utilization(s)
+    doubt = round((now - least) * 100)
+    first = _first(s, names.UTILIZATION, defaults.utilization(replace(s.launch, changes=())))
+    room = min(now - first * FLOOR, _spare_utilization(s, now))
+    points = min(max(points, doubt + _SURE_CUT), math.floor(room * 100 + 1e-6))
+    if points <= doubt:
+        return []
+    return s.move(names.UTILIZATION, None if doubt else now, round(now - points / 100, 6), _HEADROOM)
+
+
+def _least_utilization(s: Situation) -> float:
+    """The lowest that the utilization in force can be. Only a value below that is sure to be a cut."""
+    assumed = defaults.utilization(s.launch)
+    if s.launch.number(names.UTILIZATION) is not None:
+        return assumed
+    # The default is 1.0 only with the extensible cache, which vLLM drops by itself for some drivers and connectors.
+    least = min(assumed, 0.92 if s.launch.version_known else 0.9)
+    taken = (s.figures.kv_gib or 0) + (s.figures.weights_gib or 0)
+    return assumed if s.gpu_gib and taken > 0.92 * s.gpu_gib else least
 
 
 def _first(s: Situation, name: str, in_force: float) -> float:
