@@ -1,18 +1,22 @@
 """The admin port: probes, the status and metrics. Nothing here can change the instance."""
 
+from __future__ import annotations
+
 import asyncio
 import logging
 import os
 import socket
+from typing import TYPE_CHECKING
 
-from aiohttp import web
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from vguard.model.documents import status_document
 from vguard.model.status import Status
 from vguard.model.text import printable
-from vguard.report.metrics import CONTENT_TYPE, render_metrics
 from vguard.report.reporter import Reporter
+
+if TYPE_CHECKING:
+    from aiohttp import web
 
 ROUTES = ("/livez", "/readyz", "/status", "/metrics")
 # Idle clients must not use up the descriptors that the next start of vLLM needs.
@@ -36,6 +40,13 @@ class AdminServer(Reporter):
 
     async def start(self) -> None:
         try:
+            # Imported only now: a broken package must cost the admin port, and not vLLM's start.
+            import aiohttp.web  # noqa: F401
+
+            import vguard.report.metrics  # noqa: F401
+        except Exception as error:
+            raise OSError(f"--admin is off, as a package that it needs is broken: {error!r}") from None
+        try:
             await self._listen()
         except OSError as error:
             # The port may belong to a predecessor that is still stopping, or the address may not be up yet.
@@ -58,6 +69,8 @@ class AdminServer(Reporter):
             _drop(connection)
 
     async def _listen(self) -> None:
+        from aiohttp import web
+
         server = web.Server(self._answer, logger=_SILENT, access_log=None)
 
         def accept() -> web.RequestHandler:
@@ -74,6 +87,10 @@ class AdminServer(Reporter):
         await AsyncRetrying(retry=retry_if_exception_type(OSError), wait=wait_fixed(_REBIND_SECONDS))(self._listen)
 
     async def _answer(self, request: web.BaseRequest) -> web.Response:
+        from aiohttp import web
+
+        from vguard.report.metrics import CONTENT_TYPE, render_metrics
+
         status = self._status
         if request.path not in ROUTES:
             return web.Response(status=404, text=f"vguard's admin port has {', '.join(ROUTES)}\n")
