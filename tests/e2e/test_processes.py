@@ -279,3 +279,27 @@ def test_files_are_removed_when_vguard_is_killed_just_after_vllm(guard, standin,
     wait_for(lambda: standin.living() == [], "vLLM to end")
     running.process.kill()
     wait_for(lambda: not left_in_shm(start), "the keeper to remove the files")
+
+
+LATE_FILE = """
+import signal, sys, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("ready", flush=True)
+signal.sigwait([signal.SIGTERM])
+time.sleep(0.5)
+file = open(sys.argv[1], "w")
+print("made", flush=True)
+time.sleep(3600)
+"""
+
+
+def test_a_file_that_is_made_during_the_stop_is_removed_too(guard):
+    path = Path(f"/dev/shm/psm_{os.urandom(6).hex()}")
+    running = guard.start("--stop-timeout", "5", "run", "--", sys.executable, "-c", LATE_FILE, path)
+    running.wait_until(lambda: "ready" in running.stdout, "its start")
+    try:
+        assert running.stop() == 0
+        assert "made" in running.stdout
+        assert not path.exists()
+    finally:
+        path.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from vguard.supervisor.watch import Observations, Watch
 
 CLEAR_PATIENCE = 120.0
 WRAPPER_PATIENCE = 5.0
+NOTE_INTERVAL = 0.25  # a tree that is asked to stop as it starts may still make files in /dev/shm
 
 
 def describe_exit(status: int) -> str:
@@ -139,8 +140,11 @@ class Attempt:
     async def remove(self, patience: float) -> str | None:
         """Give the tree that long to end, then kill it and tidy up. Returns what would not go."""
         if patience:
-            await self.engine.note_files(thorough=True)
-            await self.engine.wait_until_gone(patience)
+            deadline = time.monotonic() + patience
+            while time.monotonic() < deadline:
+                await self.engine.note_files(thorough=True)
+                if not await self.engine.wait_until_gone(min(NOTE_INTERVAL, deadline - time.monotonic())):
+                    break
         remains = await self.engine.wait_until_gone(CLEAR_PATIENCE, kill=True)
         await self.engine.drain()
         await self.engine.close()

@@ -163,6 +163,8 @@ class Supervisor:
                 self._jobs.start("the diagnosis", partial(self._examine, attempt, death, kill))
             case events.Signal(number, everyone) if attempt:
                 attempt.stop_watching()
+                if number != signal.SIGKILL:  # the signal may end the only users of a file that was made a moment ago
+                    await attempt.engine.note_files(thorough=True)
                 attempt.engine.tree.send(number, everyone=everyone)
             case events.AwaitEnd() if attempt:
                 self._jobs.start(
