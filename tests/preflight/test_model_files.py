@@ -120,6 +120,25 @@ def test_a_cached_length_is_certain_only_if_vllm_cannot_fetch_a_newer_one(tmp_pa
     assert model.length_certain == certain
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "args", "version", "refused"),
+    [
+        ("sentence_bert_config.json", {"max_seq_length": 8192}, "--max-num-batched-tokens 8192", "0.35.0", False),
+        ("sentence_bert_config.json", {"max_seq_length": 262144}, "--max-model-len 262144", "0.35.0", False),
+        ("sentence_bert_config.json", {"do_lower_case": False}, "--max-model-len 262144", "0.35.0", True),
+        ("sentence_bert_config.json", [], "--max-model-len 262144", "0.35.0", True),
+        ("tokenizer_config.json", {"model_max_length": 8192}, "--max-num-batched-tokens 8192", "0.9.1", False),
+        ("tokenizer_config.json", {"model_max_length": 1e30}, "--max-num-batched-tokens 8192", "0.9.1", True),
+        ("tokenizer_config.json", {"model_max_length": 8192}, "--max-num-batched-tokens 8192", "0.35.0", True),
+    ],
+)
+def test_other_files_have_a_say_in_the_length(tmp_path, file, content, args, version, refused):
+    (write_model(tmp_path) / file).write_text(json.dumps(content))
+    subject = launch(f"--no-enable-chunked-prefill {args}", version, {"VLLM_USE_V1": "0"}, tmp_path)
+    findings = checked(subject, Facts(model=read_model(subject).model))
+    assert any(finding.severity == "error" for finding in findings) == refused
+
+
 def test_another_revision_is_not_mistaken_for_the_cached_one(tmp_path):
     cached(tmp_path)
     assert read_model(launch("--revision v2", env={"HF_HUB_CACHE": str(tmp_path)}, model="org/name")).model is None

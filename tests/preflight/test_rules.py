@@ -1,6 +1,7 @@
 import pytest
 
-from tests.preflight import GIB, LLAMA_8B, VISION, found, gpus, severity
+from tests.preflight import GIB, LLAMA_8B, VISION, found, gpus, launch, severity
+from vguard.host.gpus import used_gpus
 from vguard.model.facts import Download, Support
 
 RAY = "--distributed-executor-backend ray"
@@ -33,6 +34,33 @@ def test_gpu_count_on_four_gpus(args, version, expected):
 @pytest.mark.parametrize("visible", [None, ()])
 def test_without_gpus_their_count_is_a_note(visible):
     assert severity("gpu-count", "-tp 8", gpus=visible) == "note"
+
+
+@pytest.mark.parametrize(("ids", "expected"), [("2,3", None), ("2", "warning"), ("3,4", "warning")])
+def test_too_few_device_ids(ids, expected):
+    args, visible = f"-tp 2 --device-ids {ids}", gpus(4)["gpus"]
+    assert severity("gpu-count", args, gpus=visible, used_gpus=used_gpus(launch(args), visible)) == expected
+
+
+@pytest.mark.parametrize(
+    ("tensor", "config", "advised"), [(4, LLAMA_8B, 1), (16, LLAMA_8B, 2), (4, {**LLAMA_8B, "kv_lora_rank": 512}, 2)]
+)
+def test_the_smaller_decode_size_suits_the_model(tensor, config, advised):
+    (finding,) = found("parallel-sizes", f"-tp {tensor} -dcp 3", config=config)
+    assert finding.remedy == f"Use --decode-context-parallel-size {advised}."
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ("", "error"),
+        ("--omni", "warning"),  # its stages are spread over the GPUs by a file of its own
+        ("--distributed-executor-backend my.Executor", "warning"),
+        ("--distributed-executor-backend external_launcher", "warning"),
+    ],
+)
+def test_weights_are_refused_only_where_vllm_picks_the_gpus(args, expected):
+    assert severity("weights-fit", args, config=LLAMA_8B, weights_gib=100, **gpus()) == expected
 
 
 def test_the_smaller_tensor_size_suits_the_model():
@@ -147,6 +175,8 @@ def stored(method):
         ("quantization", "", {**stored("awq"), **T4}, None),
         ("quantization", "", {**stored("gptq"), **V100}, None),
         ("quantization", "", {**stored("mxfp4"), **T4, "version": "0.99.0"}, "warning"),
+        ("quantization", "", {**stored("mxfp4"), **T4}, "error"),
+        ("quantization", "-q mxfp4", {"config": LLAMA_8B, **T4}, "warning"),
         ("quantization", "-q fp8", V100, "error"),
         ("quantization", "-q awq", stored("gptq"), "error"),
         ("quantization", "-q awq_marlin", stored("AWQ"), None),

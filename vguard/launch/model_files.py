@@ -5,12 +5,14 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vguard.launch.model_config import describe, quoted_size
+from vguard.launch.model_config import count, describe, quoted_size
 from vguard.launch.model_json import DamagedFile, read_json
 from vguard.launch.model_location import Location, ModelUnknown, is_offline, locate, model_name, snapshot
 from vguard.launch.model_weights import size_by_name, weigh
 from vguard.model.facts import Download, ModelFacts
 from vguard.model.launch import Launch
+
+_SENTENCE_KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,31 @@ def _read(launch: Launch, name: str, location: Location) -> ModelFacts:
         model = describe(launch, config, current=source.current and not mistral)
     except RecursionError:
         raise DamagedFile(f"{source.folder / 'config.json'} is nested too deeply") from None
+    if location.folder:
+        model = _with_other_lengths(launch, location.folder, model)
     folder = (location.cache and snapshot(launch, location.cache, name)) or location.folder
     return replace(model, weights=weigh(launch, folder, config, model)) if folder else model
+
+
+def _with_other_lengths(launch: Launch, folder: Path, model: ModelFacts) -> ModelFacts:
+    """Files beside config.json have a say in the length too."""
+    # This one replaces the config's, also for an embedding model that calls itself ForCausalLM.
+    for kind in _SENTENCE_KINDS:
+        if stated := _stated(folder / f"sentence_{kind}_config.json", "max_seq_length"):
+            return replace(model, max_len=stated, longest=stated, length_certain=False)
+    # Later releases ask the tokenizer only for encoders, whose length is never certain.
+    if (0, 9, 1) <= launch.assumed_version < (0, 11, 1):
+        stated = _stated(folder / "tokenizer_config.json", "model_max_length")
+        if stated and stated < (model.max_len or 0):
+            return replace(model, length_certain=False)
+    return model
+
+
+def _stated(path: Path, key: str) -> int | None:
+    try:
+        return count(read_json(path) or {}, key)
+    except DamagedFile:
+        return None
 
 
 def _free(folder: Path) -> int | None:

@@ -33,7 +33,10 @@ def weights_fit(launch: Launch, facts: Facts) -> Findings:
     shards = weight_shards(launch, facts, degree(launch, "tensor"))
     # Summed over all GPUs, because pipeline stages can be uneven.
     capacity = sum(gpu.gpu.total or 0 for gpu in fit.gpus)
-    all_here = len(fit.gpus) >= shards and not defaults.uses_ray(launch, len(facts.gpus or ()))
+    visible = len(facts.gpus or ())
+    # Any other executor may place its workers on other nodes.
+    local = defaults.backend(launch, visible) in ("uni", "mp") and not defaults.uses_ray(launch, visible)
+    all_here = local and len(fit.gpus) >= shards
     remedy = _more_gpus(launch, facts, "Serve a smaller or quantized build of the model")
     if all_here and (model.weights.least or 0) > capacity:
         yield failure(

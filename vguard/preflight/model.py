@@ -142,7 +142,8 @@ def quantization(launch: Launch, facts: Facts) -> Findings:
         yield failure(
             f"{method} quantization needs compute capability {least[0]}.{least[1]}, but {_described(old)}.",
             "Serve a GPTQ or unquantized build of the model, or use a newer GPU.",
-            certain=settled,
+            # On any other checkpoint, mxfp4 means quantizing while loading, which vLLM lets older GPUs try.
+            certain=settled and (method != "mxfp4" or stored == method),
         )
 
 

@@ -16,7 +16,7 @@ _ASSERTS_KV_HEADS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
     "gpu-count",
     "The launch needs more GPUs on this node (TP x PP x DP) than are visible.",
     error="It runs on the mp backend, or vLLM has to choose a backend (from 0.11.1).",
-    warning="To 0.11.0, where vLLM then turns to Ray. Or the version is unknown.",
+    warning="To 0.11.0, where vLLM then turns to Ray. Or the version is unknown. Or `--device-ids` names too few.",
     note="No GPU is visible, so nothing that depends on the GPUs is checked.",
 )
 def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
@@ -29,6 +29,12 @@ def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
         return
     have, needed = len(facts.gpus), defaults.local_gpus_needed(launch)
     if needed <= have:
+        if launch.get("--device-ids") and len(facts.used_gpus) < needed:
+            yield warning(
+                f"This launch needs {plural(needed, 'GPU')}, but --device-ids names {len(facts.used_gpus)} of those "
+                "that are visible.",
+                f"Give --device-ids one GPU for each worker, counting the visible ones from 0 to {have - 1}.",
+            )
         return
     sizes = (("TP", "tensor"), ("PP", "pipeline"), ("PCP", "prefill-context"), ("DP", "data"))
     product = " x ".join(f"{name} {degree(launch, kind)}" for name, kind in sizes if degree(launch, kind) > 1)
@@ -66,7 +72,7 @@ def parallel_sizes(launch: Launch, facts: Facts) -> Findings:
     if tensor % decode and degree(launch, "prefill-context") == 1:
         yield failure(
             f"{TP} {tensor} is not a multiple of --decode-context-parallel-size {decode}.",
-            f"Use --decode-context-parallel-size {max(d for d in range(1, min(decode, 1024)) if tensor % d == 0)}.",
+            f"Use --decode-context-parallel-size {_smaller_decode_size(facts.model, tensor, decode)}.",
             certain=since(launch, 0, 35),
         )
     model = facts.model
@@ -82,6 +88,13 @@ def parallel_sizes(launch: Launch, facts: Facts) -> Findings:
             f"vLLM's code for {model.architecture} does not declare support for pipeline parallelism.",
             f"Remove --pipeline-parallel-size, and use {TP} {tensor * degree(launch, 'pipeline')}.",
         )
+
+
+def _smaller_decode_size(model: ModelFacts | None, tensor: int, decode: int) -> int:
+    """Without MLA, only the ranks that hold copies of one KV head can split its tokens."""
+    if model and model.kv_heads and not (model.shape and model.shape.latent_size):
+        tensor = max(1, tensor // model.kv_heads)
+    return max(size for size in range(1, min(decode, 1024)) if tensor % size == 0)
 
 
 def _nodes(launch: Launch) -> Findings:

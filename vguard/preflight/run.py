@@ -61,6 +61,6 @@ def run_rule(rule: Rule, launch: Launch, facts: Facts) -> list[Finding]:
         findings = list(rule.check(launch, facts))
     except Exception as error:  # a bug of ours must not stop a launch
         return [Finding(rule.id, "note", f"This check failed to run: {error!r}.", "Please report this as a bug.")]
-    # A script or a wrapper may give vLLM other variables, or another machine.
-    gravest: Severity = "warning" if launch.opaque else "error"
+    # A script or a wrapper may give vLLM other variables, or another machine. --omni starts another program.
+    gravest: Severity = "warning" if launch.opaque or "--omni" in launch.words else "error"
     return [replace(f, rule=rule.id, severity=gravest if f.severity == "error" else f.severity) for f in findings]
