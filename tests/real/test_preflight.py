@@ -6,12 +6,14 @@ import os
 import shlex
 import shutil
 import signal
+import ssl
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
 import pytest
+import trustme
 
 from tests.preflight import launch, write_model
 from tests.support import free_port, wait_for
@@ -40,6 +42,9 @@ TINY = {
 }
 EVEN = {"num_key_value_heads": 2}
 GEMMA = {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2"}
+# No layer is quantized, since the CPU build lacks most kernels.
+COMPRESSED = {"quantization_config": {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}}
+AUTHORITY = trustme.CA()
 BASE = "--load-format dummy --skip-tokenizer-init --dtype float32 --enforce-eager --kv-cache-memory-bytes 16M"
 
 
@@ -54,6 +59,7 @@ class Case:
     env: dict = field(default_factory=dict)
     shm: tuple = (None, None)  # before and after
     starts: bool = True
+    sharers: tuple = ()  # cases that use this one's model, and whose remedies join its start
 
 
 CASES = [
@@ -74,9 +80,9 @@ CASES = [
     Case("attention-heads", "-tp 2", "3 is not divisible by 2", "--tensor-parallel-size 1"),
     Case("parallel-sizes", "-ep", "Number of experts in the model", "Remove --enable-expert-parallel", ""),
     Case("parallel-sizes", "-dcp 2", "divisible by dcp_size", "--decode-context-parallel-size 1"),
-    # The remedies of these two take a second node.
+    # Both remedies lead to the pair that test_ranks.py starts: -tp 2 --nnodes 2, with the ranks 0 and 1.
     Case("parallel-sizes", "--nnodes 2", "must evenly divide", "a multiple of 2", starts=False),
-    Case("parallel-sizes", "-tp 3 --nnodes 3 --node-rank 3", "must be between 0 and 2", "0 to 2", starts=False),
+    Case("parallel-sizes", "-tp 2 --nnodes 2 --node-rank 2", "between 0 and 1", "0 to 1", config=EVEN, starts=False),
     Case("model-length", "--max-model-len 1025", "greater than the derived max_model_len", "--max-model-len 1024"),
     Case(
         "model-length",
@@ -86,20 +92,21 @@ CASES = [
         config={"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     ),
     Case("dtype", "--dtype half", "does not support float16", "--dtype bfloat16", config=GEMMA),
-    # The CPU build has no kernels for a quantized model.
+    Case("tool-parser", "--enable-auto-tool-choice", "requires --tool-call-parser", "remove --enable-auto-tool", ""),
     Case(
         "quantization",
         "-q awq",
         "does not match the quantization method",
         "Remove --quantization",
-        config={"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True}},
-        starts=False,
+        "",
+        COMPRESSED,
+        sharers=(
+            Case("missing-file", "--chat-template gone", "doesn't exist", "absolute", "--chat-template {folder}/file"),
+            Case("missing-file", "--ssl-certfile /gone", "FileNotFoundError", "Correct", "--ssl-certfile {folder}/pem"),
+        ),
     ),
-    Case("tool-parser", "--enable-auto-tool-choice", "requires --tool-call-parser", "remove --enable-auto-tool", ""),
-    Case("missing-file", "--chat-template gone", "doesn't exist", "absolute path", "--chat-template {folder}/file"),
-    Case("missing-file", "--ssl-certfile /gone.pem", "FileNotFoundError", "Correct the path", starts=False),
     Case("socket-file", "--uds {folder}/file", "Address already in use", "unused path", "--uds {folder}/s"),
-    Case("config-file", "--config /gone.yaml", "/gone.yaml", "", "--config {folder}/good.yaml"),
+    Case("config-file", "--config /gone.yaml", "/gone.yaml", "the path after --config", "--config {folder}/good.yaml"),
     Case(
         "bad-argument",
         "--limit-mm-per-prompt image=4",
@@ -122,9 +129,11 @@ def answers(argv):
         return argv[argv.index(flag) + 1] if flag in argv else None
 
     body = {"prompt": [1, 2, 3], "max_tokens": 2, "return_token_ids": True}
-    transport = httpx.HTTPTransport(uds=value("--uds"))
+    AUTHORITY.configure_trust(trust := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    transport = httpx.HTTPTransport(uds=value("--uds"), verify=trust)
+    url = f"{'https' if value('--ssl-certfile') else 'http'}://127.0.0.1:{value('--port')}/v1/completions"
     with contextlib.suppress(httpx.HTTPError), httpx.Client(transport=transport, timeout=60) as client:
-        return client.post(f"http://127.0.0.1:{value('--port')}/v1/completions", json=body).status_code == 200
+        return client.post(url, json=body).status_code == 200
     return False
 
 
@@ -168,17 +177,21 @@ def test_vllm_fails_as_predicted_and_serves_after_the_remedy(case, vllm, real_gu
     model = write_model(folder, {**TINY, **case.config})
     (folder / "file").write_text("{{ messages }}")
     (folder / "good.yaml").write_text("max-model-len: 512\n")
+    AUTHORITY.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
+    faults = (case, *case.sharers)
 
-    bad = command("/gone/model" if case.rule == "model-missing" else model, case.bad, folder)
-    refused = refusals(real_guard, bad, case.env, case.shm[0])
-    assert list(refused) == [case.rule]
-    assert case.advice in refused[case.rule]
-    served, log = vllm(bad, case.env, case.shm[0])
-    assert not served
-    assert case.vllm_says in log, log[-3000:]
+    for fault in faults:
+        bad = command("/gone/model" if fault.rule == "model-missing" else model, fault.bad, folder)
+        refused = refusals(real_guard, bad, fault.env, fault.shm[0])
+        assert list(refused) == [fault.rule]
+        assert fault.advice in refused[fault.rule]
+        served, log = vllm(bad, fault.env, fault.shm[0])
+        assert not served
+        assert fault.vllm_says in log, log[-3000:]
 
     if case.starts:
-        good = command(model, f"{case.bad} {case.advice}" if case.mended is None else case.mended, folder)
+        mended = " ".join(f"{fault.bad} {fault.advice}" if fault.mended is None else fault.mended for fault in faults)
+        good = command(model, mended, folder)
         assert not refusals(real_guard, good, shm=case.shm[1])
         served, log = vllm(good, shm=case.shm[1])
         assert served, log[-3000:]
@@ -187,7 +200,7 @@ def test_vllm_fails_as_predicted_and_serves_after_the_remedy(case, vllm, real_gu
 def test_every_rule_that_can_refuse_has_a_case():
     elsewhere = {"ray-missing", "ray-timeout"}  # below
     needs_a_gpu = {"gpu-count", "weights-fit"}
-    assert {case.rule for case in CASES} == {
+    assert {fault.rule for case in CASES for fault in (case, *case.sharers)} == {
         rule.id for rule in RULES if "error" in rule.when
     } - elsewhere - needs_a_gpu
 
