@@ -7,6 +7,7 @@ import socket
 
 import pytest
 
+from tests.deploy.listeners import NotifySocket, Receiver
 from tests.standin.endings import ENGINE_BUG, GPU_OOM, RAY_TIMEOUT
 from tests.support import free_port, wait_for
 
@@ -44,6 +45,7 @@ def test_out_of_memory_is_met_with_lower_settings_until_the_server_is_stable(gua
     assert (utilization["from"], utilization["to"]) == (0.95, in_force()[-1])
     assert running.said("change --gpu-memory-utilization: 0.95 -> ")
     assert running.said("change --max-num-seqs: 256 -> ")
+    assert json.loads(guard.run("incidents", "--json", "last").stdout)["command"].startswith("vguard serve some/model ")
 
 
 def test_a_server_that_always_dies_ends_with_75_after_the_budget(guard, standin):
@@ -113,6 +115,15 @@ def test_batches_too_small_without_chunking_are_refused_before_any_start(guard, 
     assert running.status()["state"] == "failed"
 
 
+def test_a_refusal_reaches_the_webhook_and_systemd(guard):
+    with Receiver() as hook, NotifySocket(f"@vguard-test/{os.urandom(8).hex()}") as systemd:
+        running = guard.serve(*NO_CHUNKS, options=["--webhook", hook.url], env={"NOTIFY_SOCKET": systemd.address})
+        assert running.wait() == 78
+        assert hook.events == ["give_up"]
+        assert "batched-tokens" in hook.bodies[0]["text"]
+        assert "batched-tokens" in systemd.values("STATUS")[-1]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [([], NO_CHUNKS[1:]), (["--skip-check", "batched-tokens"], NO_CHUNKS), (["--mode", "observe"], NO_CHUNKS)],
@@ -172,6 +183,7 @@ def test_observe_tells_the_remedy_and_touches_nothing(guard, standin):
     running.wait_for_line("observe: would change --gpu-memory-utilization")
     wait_for(lambda: running.status()["state"] == "failed", "the status to show it")
     assert running.client.get("/health").status_code == 503
+    assert [guard.run(order).returncode for order in ("restart", "reset")] == [2, 2]
     standin.crash({"ends": "exit 0"})
     assert running.wait() == 75
     [start] = standin.starts

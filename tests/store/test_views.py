@@ -22,7 +22,7 @@ def shown(status, running=True):
 
 
 def test_the_status_at_a_glance():
-    status = replace(STATUS, gpus=(replace(GPU, fault=None),), fixes=(), hangs_unseen=None, shield=None)
+    status = replace(STATUS, reason="", gpus=(replace(GPU, fault=None),), fixes=(), hangs_unseen=None, shield=None)
     assert click.unstyle(shown(status)).split("\n") == [
         "8000: serving for 3 h 5 min, degraded",
         "  vLLM       0.35.0, http://127.0.0.1:8000, pid 7",

@@ -186,6 +186,19 @@ def test_a_restart_on_request_is_free_and_a_reset_takes_effect_with_it():
     assert run.state.spent == 1
 
 
+def test_after_a_reset_the_status_owns_up_and_a_crash_brings_the_users_settings():
+    run = Run()
+    run.serve()
+    run.crash(Cause.GPU_OOM)
+    run.serve()
+    run.send(e.ResetAsked())
+    assert "keeps the dropped settings" in run.state.reason
+    run.crash(Cause.GPU_OOM)
+    assert run.serve().changes == ()
+    run.crash(Cause.GPU_OOM)
+    assert run.serve().changes
+
+
 def test_crashes_pinned_on_one_request_cost_nothing():
     run = Run(max_restarts=1)
     run.serve()

@@ -4,6 +4,7 @@ import click
 
 from vguard.cli.passthrough import become
 from vguard.cli.prepare import original_environment, prepare_command
+from vguard.engine.signals import take_signals
 from vguard.settings import Settings
 
 
@@ -14,6 +15,7 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
     """Like `serve`, for any command that starts vLLM."""
     if settings.mode == "off" or "--help" in words:
         become(settings, words, original_environment())
+    take_signals()
     from vguard.cli.supervise import supervise
 
     supervise(settings, lambda: prepare_command(settings, words))

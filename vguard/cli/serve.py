@@ -4,6 +4,7 @@ import click
 
 from vguard.cli.passthrough import Verbatim, become_vllm
 from vguard.cli.prepare import prepare_serve
+from vguard.engine.signals import take_signals
 from vguard.launch.read import wants_help
 from vguard.settings import Settings
 
@@ -14,6 +15,7 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
     """Check the launch, then supervise `vllm serve` with the same arguments."""
     if settings.mode == "off" or wants_help(words):
         become_vllm(settings, ["serve", *words])
+    take_signals()
     from vguard.cli.supervise import supervise
 
     supervise(settings, lambda: prepare_serve(settings, words, need_vllm=True))

@@ -18,7 +18,7 @@ def status_text(instance: Instance, now: float) -> str:
     """With colour codes, which click drops unless they are wanted."""
     status = instance.summary
     sections = {
-        "Why": [printable(status.reason)] if status.reason and status.state != "serving" else [],
+        "Why": [printable(status.reason)] if status.reason else [],
         "vLLM": _vllm(status, instance.running),
         "vguard": _vguard(instance, now),
         "Restarts": [_restarts(status)],

@@ -1,8 +1,8 @@
 """What `serve` and `run` share: preflight, then the supervisor with its state folder and reporters."""
 
 import asyncio
+import contextlib
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from vguard.model import exits
 from vguard.model.facts import Facts
 from vguard.model.history import History
 from vguard.model.launch import Launch
-from vguard.model.status import Status
+from vguard.model.status import Notice, Status
 from vguard.preflight.run import run_rules
 from vguard.recovery.history import resumed
 from vguard.report.console import Console
@@ -31,7 +31,7 @@ from vguard.settings import Settings
 from vguard.store.instance import InstanceStore
 from vguard.supervisor.gate import Gate
 from vguard.supervisor.journal import Journal
-from vguard.supervisor.loop import Supervisor, stop_signals
+from vguard.supervisor.loop import Supervisor
 from vguard.supervisor.state import Policy
 
 AWAITED = ("port-in-use", "gpu-busy")  # the wait has a line of its own
@@ -39,13 +39,6 @@ Say = Callable[[str], None]
 
 
 def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]]) -> NoReturn:
-    # Until the loop takes over there is nothing to shut down. As PID 1, a signal without a handler would be lost.
-    for number in stop_signals():
-        signal.signal(number, lambda *_: os._exit(exits.OK))
-    # vLLM 0.8.x signals its parent. A handler, unlike SIG_IGN, is not passed on to children.
-    signal.signal(signal.SIGUSR1, lambda *_: None)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # inherited as ignored, it would hide every exit status
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # inherited as blocked, a stop would never arrive
     # httpx does without its command line if that cannot be imported. With it would come rich and pygments.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     outlets = Outlets()
@@ -79,7 +72,9 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
         base = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0].has_served, say)
     except exits.Refusal as refusal:
         reason = scrub(str(refusal).split("\n")[0])
-        store.save_status(Status(name, "failed", os.getpid(), time.time(), reason, exit_status=refusal.status))
+        status = Status(name, "failed", os.getpid(), time.time(), reason, exit_status=refusal.status)
+        store.save_status(status)
+        asyncio.run(_tell_refusal(_reporters(replace(settings, admin=None), name, say), status))
         raise
     history = _resume(settings, saved, base, say)
 
@@ -94,6 +89,16 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
 
     # The loop is left open, so that its signal handlers stay until the exit.
     return asyncio.new_event_loop().run_until_complete(run())
+
+
+async def _tell_refusal(reporters: list[Reporter], status: Status) -> None:
+    """After status 78 nothing starts vguard again, so this is the one chance for a person to hear of it."""
+    for reporter in reporters:
+        with contextlib.suppress(Exception):
+            await reporter.start()
+            reporter.show(status)
+            reporter.notify(Notice("give_up", f"gave up with status {status.exit_status}: {status.reason}"))
+            await reporter.close()
 
 
 def _check_admin_port(settings: Settings, launch: Launch) -> None:

@@ -92,6 +92,8 @@ def _reply(word: bytes, user: int, store: "InstanceStore", handler: Handler) -> 
         return {"error": "it does not know that request"}
     try:
         return {"message": handler("restart" if word == b"restart" else "reset")}
+    except Declined as declined:
+        return {"error": str(declined)}
     except Exception as error:
         return {"error": f"it failed with {type(error).__name__}"}
 

@@ -15,7 +15,7 @@ from vguard.engine.threads import in_thread
 from vguard.launch.secrets import masked_command
 from vguard.model.gpu import Gpu
 from vguard.model.history import History
-from vguard.model.launch import Change, Value
+from vguard.model.launch import Change, Launch, Value
 from vguard.model.status import Incident, Notice, Status
 from vguard.model.text import duration
 from vguard.report.console import incident_lines
@@ -26,6 +26,11 @@ from vguard.supervisor.state import State, Step
 
 RECENT = 5
 CLOSE_PATIENCE = 4.0
+
+
+def _as_typed(launch: Launch) -> Launch:
+    """So that pasting an incident's command keeps vguard in front of vLLM."""
+    return replace(launch, program=("vguard", "serve")) if launch.program[1:] == ("serve",) else launch
 
 
 class Journal:
@@ -66,7 +71,7 @@ class Journal:
             await self._to_write.wait()
             self._to_write.clear()
             while self._writes:
-                with self._surviving("the state folder"):
+                with self.surviving("the state folder"):
                     await in_thread(self._writes.pop(next(iter(self._writes))))
             self._written.set()
 
@@ -104,7 +109,7 @@ class Journal:
             gpus=gpus,
             vllm_version=self._status.vllm_version,
             vguard_version=__version__,
-            command=scrub(masked_command(record.launch)),
+            command=scrub(masked_command(_as_typed(record.launch))),
         )
         self._restart_cause = incident.cause.value
         self._open.append(incident.id)
@@ -144,7 +149,7 @@ class Journal:
         )
         self._write("status", partial(self.store.save_status, self._status))
         for reporter in self._reporters:
-            with self._surviving(type(reporter).__name__):
+            with self.surviving(type(reporter).__name__):
                 reporter.show(self._status)
         if recovered:
             self._notify(recovered)
@@ -183,7 +188,7 @@ class Journal:
 
     def _notify(self, notice: Notice) -> None:
         for reporter in self._reporters:
-            with self._surviving(type(reporter).__name__):
+            with self.surviving(type(reporter).__name__):
                 reporter.notify(notice)
 
     def _write(self, key: str, call: Callable[[], None]) -> None:
@@ -193,7 +198,8 @@ class Journal:
         self._to_write.set()
 
     @contextlib.contextmanager
-    def _surviving(self, what: str) -> Iterator[None]:
+    def surviving(self, what: str) -> Iterator[None]:
+        """A fault is told once, and goes no further."""
         try:
             yield
         except Exception as error:

@@ -7,30 +7,27 @@ import os
 import signal
 import time
 from collections import deque
-from dataclasses import replace
 from functools import partial
 
 from vguard.engine.engine import Engine
 from vguard.engine.outlet import Outlets
 from vguard.engine.reaper import reap_orphans
+from vguard.engine.signals import stop_signals
 from vguard.engine.standby import Standby
 from vguard.engine.threads import in_thread
 from vguard.host.gpu_monitor import GpuMonitor
 from vguard.launch.endpoint import endpoint
-from vguard.launch.model_files import read_model
 from vguard.model import exits
 from vguard.model.facts import ModelFacts
-from vguard.model.failure import Cause, Diagnosis, Scene
-from vguard.model.gpu import Gpu
 from vguard.model.history import History
 from vguard.model.launch import Launch
 from vguard.model.status import Status
-from vguard.recovery.plan import Context
-from vguard.store.control import Order, serve_control
+from vguard.store.control import Declined, Order, serve_control
 from vguard.supervisor import events
 from vguard.supervisor.attempt import Attempt, remove_stale_socket
 from vguard.supervisor.clock import WatchClock
 from vguard.supervisor.gate import Gate
+from vguard.supervisor.inquest import Inquest
 from vguard.supervisor.journal import Journal
 from vguard.supervisor.machine import advance, stop_schedule
 from vguard.supervisor.scene import Witness, fresh_gpus
@@ -39,14 +36,8 @@ from vguard.supervisor.state import Policy, State, Step
 from vguard.supervisor.tasks import Jobs
 from vguard.supervisor.watch import Observations
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 TICK = 1.0
 ECHO = 0.05
-
-
-def stop_signals() -> list[signal.Signals]:
-    """Under nohup SIGHUP is ignored, and stays so."""
-    return [number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
 
 
 class Supervisor:
@@ -60,7 +51,7 @@ class Supervisor:
         outlets: Outlets,
         standby: Standby | None,
     ) -> None:
-        self._policy, self._model, self._gate, self._journal, self._outlets = policy, model, gate, journal, outlets
+        self._policy, self._gate, self._journal, self._outlets = policy, gate, journal, outlets
         self._say = journal.say
         self._state = State(history)
         self._events: deque[events.Event] = deque([events.Tick()])
@@ -69,10 +60,10 @@ class Supervisor:
         self._gpus = GpuMonitor(policy.base)
         self._clock = WatchClock(lambda: outlets.is_blocked)
         self._shield = ShieldGlue(policy.settings, self._say)
+        self._inquest = Inquest(policy, model, gate, self._shield, journal)
         self._standby = standby
         self._attempt: Attempt | None = None
         self._last_witness: Witness | None = None  # of the last start, if it served
-        self._findings: dict[str, tuple[float, tuple[Gpu, ...], tuple[str, ...]]] = {}  # until the incident is recorded
         self._progressed_at = time.time()
         self._first_stop: tuple[int, float] | None = None  # the signal, and when it came
 
@@ -121,17 +112,18 @@ class Supervisor:
     async def _handle(self, event: events.Event) -> None:
         self._clock()
         before = self._state
-        self._state, actions = advance(self._policy, before, event, time.monotonic())
-        self._tell_companions(before, self._state)
+        actions: list[events.Action] = []
+        with self._surviving(type(event).__name__):
+            self._state, actions = advance(self._policy, before, event, time.monotonic())
+            self._tell_companions(before, self._state)
         for action in actions:
-            try:
+            with self._surviving(type(action).__name__):
                 await self._perform(action)
-            except Exception as error:
-                self._say(f"a fault in vguard ({type(action).__name__}), which does not stop vLLM: {error!r}")
-        try:
+        with self._surviving("status"):
             self._journal.show(self._state, self._sketch())
-        except Exception as error:
-            self._say(f"a fault in vguard's status, which does not stop vLLM: {error!r}")
+
+    def _surviving(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return self._journal.surviving(f"vguard's handling of {what}")
 
     def _tell_companions(self, before: State, state: State) -> None:
         if state.outcome is not None:
@@ -152,7 +144,7 @@ class Supervisor:
             case events.Save(history):
                 self._journal.save(history)
             case events.Record():
-                self._journal.record(action, *self._findings.pop(action.incident_id))
+                self._inquest.record(action)
             case events.Look(launch):
                 self._jobs.start("looking ahead", partial(self._look, launch))
             case events.Spawn(launch):
@@ -208,37 +200,9 @@ class Supervisor:
         attempt.watch()
 
     async def _examine(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
-        at, key = time.time(), self._journal.new_id()
-        scene = Scene("serving" if attempt.engine.has_served else "startup", death.exit_status, hang=death.hang)
-        diagnosis = Diagnosis(Cause.SILENT_DEATH, scene.phase, death.reason)
-        context = Context(self._policy.settings.degrade, at, stable_after=self._policy.settings.stable_after)
-        pin = None
-        try:
-            diagnosis, scene = await attempt.examine(scene, kill=kill)
-            launch, pids = attempt.engine.launch, tuple(attempt.pids)
-            context = replace(
-                context, gpus=scene.gpus, idle_seconds=scene.idle_seconds, model=await self._model_facts()
-            )
-            context = replace(context, private_ray=await in_thread(partial(self._gate.private_ray, launch)))
-            diagnosis = await in_thread(partial(self._gate.second_opinion, diagnosis, launch, pids, attempt.began))
-            pin = await self._shield.crashed(diagnosis, key)
-        except Exception as error:
-            self._say(f"the diagnosis is incomplete: {error!r}")
-        details = scene.hang.details if scene.hang else ()
-        if pin:
-            details += (pin.detail,)
-            for earlier in pin.incident_ids:
-                self._journal.add_detail(earlier, pin.detail)
-        self._findings[key] = (at, scene.gpus, details)
-        self.post(events.Diagnosed(key, diagnosis, context, pin.incident_ids if pin else (), attempt.from_standby))
+        self.post(await self._inquest.examine(attempt, death, kill=kill))
         if kill:
             await self._clear(attempt, 0)
-
-    async def _model_facts(self) -> ModelFacts | None:
-        if self._model is None:  # vLLM may have downloaded it since preflight
-            with contextlib.suppress(Exception):
-                self._model = (await asyncio.wait_for(in_thread(partial(read_model, self._policy.base)), 2)).model
-        return self._model
 
     async def _clear(self, attempt: Attempt, patience: float) -> None:
         remains = None
@@ -251,7 +215,7 @@ class Supervisor:
 
     def _obey(self, order: Order) -> str:
         if self._policy.observes:
-            return "nothing was done: it runs in observe mode"
+            raise Declined("it runs in observe mode")
         if order == "reset":
             self.post(events.ResetAsked())
             return "degraded settings are dropped from the next start; `vguard restart` makes that now"

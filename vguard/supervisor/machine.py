@@ -48,6 +48,7 @@ WAIT_REMINDER = 30.0
 WAIT_NEWS = 3.0  # figures such as free memory may change at every look
 TOP_PROCESS_TURN = 2.0  # vLLM ignores a stop sent to its top process alone while a stream is open
 AFTER_DRAIN = 5.0
+STILL_DEGRADED = "vLLM keeps the dropped settings until its next start"
 
 Result = tuple[State, list[Action]]
 
@@ -117,7 +118,9 @@ def _start_if_clear(policy: Policy, state: State, event: Looked, now: float) -> 
 
 
 def _start(policy: Policy, state: State, now: float, actions: list[Action]) -> Result:
-    state = _enter(state, Step.STARTING, now, starts=state.starts + 1, wait=Wait(), reason="starting vLLM")
+    state = _enter(
+        state, Step.STARTING, now, starts=state.starts + 1, wait=Wait(), was_reset=False, reason="starting vLLM"
+    )
     return state, [*actions, Spawn(next_launch(policy, state))]
 
 
@@ -134,11 +137,12 @@ def _skip_pause(policy: Policy, state: State, _: RestartAsked, now: float) -> Re
 
 def _serve(policy: Policy, state: State, event: Answered, now: float) -> Result:
     if state.step is Step.SERVING:
-        return replace(state, down=False, reason="vLLM answers"), [Say("vLLM answers again")] if state.down else []
+        return replace(state, down=False, reason=""), [Say("vLLM answers again")] if state.down else []
     degraded = ", degraded" if state.history.degraded and not policy.observes else ""
     where = f"at {policy.address}" if policy.address else "unprobed"
     actions: list[Action] = [Say(f"serving {where} after {duration(now - state.since)}{degraded}")]
-    state = _enter(state, Step.SERVING, now, now + policy.settings.stable_after, reason="vLLM answers")
+    reason = STILL_DEGRADED if state.was_reset else ""
+    state = _enter(state, Step.SERVING, now, now + policy.settings.stable_after, reason=reason)
     if policy.observes:
         return state, actions
     history = histories.served(state.history, policy.base, event.figures, event.epoch)
@@ -165,6 +169,8 @@ def _examine(policy: Policy, state: State, event: Died, now: float) -> Result:
 
 
 def _plan(policy: Policy, state: State, event: Diagnosed) -> Plan:
+    if state.was_reset:  # a remedy would be aimed from settings that this start did not have
+        return Plan("restart", "the next start has your own settings, as `vguard reset` asked", state.history)
     if event.from_standby and event.diagnosis.phase == "startup":
         # No new standby is made until vLLM serves, so this happens once.
         return Plan("wait", "the standby may be to blame, so the next start is cold and unchanged", state.history)
@@ -254,6 +260,8 @@ def _after_clearing(policy: Policy, state: State, event: Cleared, now: float) ->
 def _reset(policy: Policy, state: State, _: ResetAsked, now: float) -> Result:
     if policy.observes:
         return state, []
+    if state.step in (Step.STARTING, Step.SERVING) and state.history.degraded:
+        state = replace(state, was_reset=True, reason=STILL_DEGRADED)
     state = replace(state, history=histories.reset(state.history), refunds=())
     return state, [Say("degraded settings are dropped on request, from the next start"), Save(state.history)]
 

@@ -62,6 +62,7 @@ class State:
     streak: int = 0  # failures since the last stable period, for the back-off
     wait: Wait = field(default_factory=Wait)
     refunds: tuple[Refund, ...] = ()
+    was_reset: bool = False  # this start still has remedies that the history has dropped
     diagnosing: bool = False
     down: bool = False  # observe mode: the engine is dead, and left alone
     escalation: int = 0  # of a stop: 0 the top process was signalled, 1 all were, 2 all were killed
