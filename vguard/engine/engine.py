@@ -42,12 +42,12 @@ class Engine:
     @classmethod
     async def start(cls, launch: Launch, outlets: Outlets, warn: Callable[[str], None]) -> "Engine":
         """Raises OSError if the command cannot be run."""
-        engine = cls(launch, Tree(warn), Pump(outlets), warn)
+        tree, pump = Tree(warn), Pump(outlets)
         try:
-            await engine.tree.start(command_line(launch), environment(launch), engine._pump.inlets)
+            await tree.start(command_line(launch), environment(launch), pump.inlets)
         finally:
-            engine._pump.close_inlets()
-        return engine
+            pump.close_inlets()
+        return cls(launch, tree, pump, warn)
 
     @property
     def pid(self) -> int:

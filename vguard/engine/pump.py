@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from vguard.diagnosis.scanner import LogScanner
 from vguard.engine.outlet import Outlet, Outlets
 from vguard.model.failure import Cause, Diagnosis, Figures, Scene
 
@@ -18,6 +17,8 @@ class LiveLog:
     """The scanner, made safe for the pump's threads and the loop to share. Its faults never hold up the output."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
+        from vguard.diagnosis.scanner import LogScanner  # its patterns compile while vLLM is already starting
+
         self._scanner = LogScanner()
         self._lock = threading.Lock()
         self._warn = warn
