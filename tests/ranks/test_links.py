@@ -177,5 +177,5 @@ def test_a_rank_says_whom_it_waits_for_and_whom_it_has_joined(meeting, whom):
 
     for now in (500, 1000):  # noqa: B007
         narrator.tell({"10.0.0.1"}, alone=False)
-    assert lines[1:] == [f"joined {narrator.other} at 10.0.0.1; if it goes, this rank restarts too"]
+    assert lines[1:] == [f"joined {narrator.other} at 10.0.0.1, and watching the connections to it"]
     assert watch.seen.awaits is None

@@ -63,7 +63,7 @@ class Narrator:
     def tell(self, peers: Set[str], alone: bool) -> None:
         watch, meeting = self._watch, self._meeting
         for host in sorted(peers - self._joined):
-            watch.say(f"joined {self.other} at {host}; if it goes, this rank restarts too")
+            watch.say(f"joined {self.other} at {host}, and watching the connections to it")
         self._joined |= peers
         watch.seen.awaits = self.other if alone and not meeting.leads else None
         if watch.seen.awaits:
