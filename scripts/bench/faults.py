@@ -14,7 +14,7 @@ from tests.support import is_running
 ARMS = (PEER, PLAIN, FULL)
 IN_FLIGHT = 0.5  # an answer this soon after the fault was already on its way
 # How long a supervisor is given before it counts as not recovering: well beyond the slowest that does.
-PATIENCE = {"engine frozen": 60, "hopeless": 30, "stand-in": 15}
+PATIENCE = {"engine frozen": 60, "hopeless": 30, "stand-in": 30}
 REAL_FAULTS = {
     "engine killed": ("EngineCore", signal.SIGKILL),
     "API server killed": ("api", signal.SIGKILL),

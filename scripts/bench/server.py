@@ -1,6 +1,7 @@
 """One server under one kind of supervision, and the clients that keep it busy."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import tempfile
@@ -114,8 +115,8 @@ class Load:
 
     def __init__(self, url, clients=4, pause=0.25, tokens=4, patience=120):
         self.results = []  # when each request ended, and whether it was answered
-        self._done = threading.Event()
-        self._body = {"prompt": "Once upon a time", "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        self._done, self._numbers = threading.Event(), itertools.count(100)
+        self._body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         self._client = httpx.Client(base_url=url, trust_env=False, timeout=patience)
         self._threads = [
             threading.Thread(target=self._ask, args=(pause, index / clients), daemon=True) for index in range(clients)
@@ -127,7 +128,8 @@ class Load:
         self._done.wait(pause * offset)
         while not self._done.wait(pause):
             try:
-                answered = self._client.post("/v1/completions", json=self._body).is_success
+                body = {"prompt": f"Story {next(self._numbers)}: once upon a time", **self._body}
+                answered = self._client.post("/v1/completions", json=body).is_success
             except httpx.HTTPError:
                 answered = False
             self.results.append((now(), answered))
