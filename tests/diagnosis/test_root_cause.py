@@ -161,6 +161,48 @@ def test_a_standstill_is_a_hang_only_if_it_lasts_with_work_to_do():
     assert cause(STARTING, SLOW_PEER * 6) == "none"
 
 
+def request_at(clock, verb="Added request"):
+    return f"({API}) INFO 06-03 {clock} [async_llm.py:270] {verb} chatcmpl-1."
+
+
+def test_requests_that_get_no_throughput_line_after_a_standstill_are_a_hang():
+    still = SERVING + stats(tokens=0.0)
+    waiting = [request_at("23:57:00"), ANSWERED, request_at("00:03:00", "Aborted request(s)")]
+    diagnosis = scan(still, waiting).diagnose()
+    assert (diagnosis.cause.value, [item.line for item in diagnosis.evidence]) == ("hang", [len(still), len(still) + 3])
+    assert cause(still, *waiting) == cause(still + waiting) == "hang"
+    assert cause(still + waiting + stats()) == "none"
+    assert cause(SERVING, stats(tokens=0.0, running=0), waiting) == "none"
+    assert cause(still, request_at("10:00:00"), request_at("10:04:00"), request_at("09:59:59")) == "none"
+    assert cause(still, waiting[0], stats(), stats(tokens=0.0), waiting[2]) == "none"
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("Out of memory: Killed process 99 ({}) total-vm:1kB", "host_oom"),
+        ("oom-kill:constraint=CONSTRAINT_NONE,global_oom,task={},pid=99,uid=0", "host_oom"),
+        ("NVRM: Xid (PCI:0000:3b:00): 31, pid=99, name={}, Ch 00000008, MMU Fault", "cuda_fault"),
+    ],
+)
+def test_the_kernels_word_on_another_program_counts_only_if_vllm_died(line, expected):
+    assert cause(SERVING, line.format("postgres")) == "none"
+    assert cause(SERVING, line.format("postgres"), VANISHED) == expected
+    assert cause(SERVING, line.format("python3")) == expected
+
+
+def test_a_hardware_fault_counts_whichever_program_met_it():
+    assert cause(SERVING, "NVRM: Xid (PCI:0000:3b:00): 149, pid=9, name=dcgm, NETIR Fatal XC0") == "gpu_hardware"
+    assert cause(SERVING, "NVRM: Xid (PCI:0000:3b:00): 149, pid=9, name=dcgm, NETIR Nonfatal XC0") == "none"
+
+
+@pytest.mark.parametrize("lead", ["Generated response c-1: output: ", "Request c-1 details: prompt: "])
+def test_a_logged_text_that_quotes_traffic_is_not_traffic(lead):
+    quoting = logged(API, "INFO", lead + repr(stats(running=900)[0] + ANSWERED), source="logger.py:70")
+    scanner = scan(SERVING, worker_error(OOM), quoting * 3, RPC_TIMEOUT)
+    assert (scanner.diagnose().cause.value, scanner.figures.peak_seqs, scanner.completed_requests) == ("gpu_oom", 3, 1)
+
+
 def test_a_crash_loop_is_counted():
     scanner = scan((STARTING + failed_start(OOM)) * 3, SERVING, VANISHED)
     assert (scanner.diagnose().cause.value, scanner.earlier_failures()) == ("silent_death", {"gpu_oom": 3})

@@ -175,6 +175,43 @@ def test_figures_in_an_error(message, figures):
     assert scan(failed_start(f"ValueError: {message}")).diagnose().figures == Figures(**figures)
 
 
+@pytest.mark.parametrize(
+    ("exception", "frame", "expected"),
+    [
+        ("AttributeError: module 'torch' has no attribute 'int4'", "site-packages/vllm/x.py:<module>", "environment"),
+        ("ValueError: invalid literal for int()", "site-packages/ray/dag/context.py:<module>", "environment"),
+        ("AttributeError: Tokenizer has no attribute x", "tokenizer.py:get_cached_tokenizer", "environment"),
+        ("AttributeError: 'FooConfig' object has no attribute 'x'", "utils.py:initialize_model", "model_unsupported"),
+        ("NotImplementedError: Sinks need FlashAttention 3", "utils.py:initialize_model", "model_unsupported"),
+        ("AssertionError: tp_size must be divisible by dcp_size", "arg_utils.py:create_engine_config", "invalid_args"),
+        ("OSError: [Errno 116] Stale file handle", "weight_utils.py:safetensors_weights_iterator", "model_unavailable"),
+        ("RuntimeError: ptxas failed", "triton/backends/nvidia/compiler.py:make_cubin", "compile_error"),
+        ("AssertionError", "torch/_inductor/standalone_compile.py:save", "compile_error"),
+        ("TimeoutError", "vllm/v1/engine/core.py:run_engine_core", "worker_timeout"),
+    ],
+)
+def test_an_ordinary_exception_is_named_by_its_place_alone(exception, frame, expected):
+    program = "site-packages/vllm/entrypoints/cli/main.py:<module>"
+    assert scan(STARTING, failed_start(exception, frame)).diagnose().cause.value == expected
+    assert scan(STARTING, failed_start(exception, program)).diagnose().cause.value == "engine_bug"
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (crash("RuntimeError: UR backend returns:39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)"), "gpu_oom"),
+        (crash("RuntimeError: NPU out of memory. Tried to allocate 2.00 GiB"), "gpu_oom"),
+        (crash("XlaRuntimeError: RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm."), "gpu_oom"),
+        (crash("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 1,000 bytes"), "gpu_oom"),
+        (crash("ray.exceptions.ObjectStoreFullError: The local object store is full"), "host_oom"),
+        (["memory allocation of 8589934592 bytes failed"], "host_oom"),
+        (["The node was low on resource: memory. Threshold quantity: 100Mi"], "host_oom"),
+    ],
+)
+def test_memory_that_others_than_torch_and_the_kernel_ran_out_of(lines, expected):
+    assert scan(SERVING, lines).diagnose().cause.value == expected
+
+
 def test_no_message_is_hidden_by_a_signature_of_another_cause_above_it():
     for index, signature in enumerate(SIGNATURES):
         for message in signature.messages:

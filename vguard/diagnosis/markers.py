@@ -137,6 +137,8 @@ ECHO = _any(
     r"EOFError$",
     r"ChildProcessError: worker died",
 )
+# The kernel names the process that it killed, or whose kernel faulted.
+OTHER_PROGRAM = _any(r"(?:Kill(?:ed)? process \d+ \(|,task=|, name=)(?!(?i:vllm)|python|ray::|pt_|<unknown>)\w")
 RAY_LOSS = _any(r"The node with", r"A worker died", r"Raylet is")
 # One process has waited a minute for another. Common during a compile.
 SLOW_PEER = _any(r"No available (?:shared memory broadcast )?block found in")

@@ -23,6 +23,9 @@ _VARYING = b"0123456789abcdef"
 _ROUTINE = re.compile(rb"(?:INFO|DEBUG) \d\d-\d\d [\d:]+ \[[\w/]+$")
 
 _ACCESS, _STATS, _REQUEST, _ADDED = " HTTP/1.", "Avg prompt throughput", "Received request ", "Added request "
+_ABORTED = "Aborted request"
+_OUTPUT, _DETAILS = "Generated response ", " details: prompt: "
+_WORK = re.compile(r" (\d\d):(\d\d):(\d\d)[.,\d]* \[[\w/]{1,80}\.py:\d+\] ((?:Added|Aborted) request[^\n\"]{0,100})")
 _COMPLETED = re.compile(
     r"POST /(?:[\w./-]*/)?(?:completions|embeddings|responses|messages|transcriptions|translations|generate|score"
     r'|rerank|pooling|classify|embed|invocations)(?:\?\S*)? HTTP/1\.\d(?:\S{0,12}")? \S{0,12}?2\d\d\b'
@@ -34,6 +37,8 @@ _THROUGHPUT = re.compile(
 )
 _QUEUE = re.compile(r"(?:Waiting|Pending): (\d+) reqs.*?KV cache usage: ([\d.]+)")
 _HANG_LINES = 4  # equal throughput lines, with work and without tokens
+_HANG_SECONDS = 330  # of requests coming and going after the last throughput line: longer than vLLM lets a step take
+_DAY = 86400
 
 
 class LogScanner:
@@ -47,6 +52,7 @@ class LogScanner:
         self._number = 1  # of the next line
         self._idle_shapes: set[bytes] = set()  # lines that meant nothing, without their numbers and ids
         self._standstill: dict[str, tuple[tuple[str, ...], int]] = {}
+        self._unanswered_since: int | None = None  # the time of day of the first request after a standstill
         self._last_failure: Diagnosis | None = None
         self._failures: Counter[Cause] = Counter()
         self._earlier_milestones = 0
@@ -142,7 +148,13 @@ class LogScanner:
         others = [
             index
             for index, line in enumerate(lines)
-            if (_ACCESS not in line and _ADDED not in line and _REQUEST not in line and _STATS not in line)
+            if (
+                _ACCESS not in line
+                and _ADDED not in line
+                and _REQUEST not in line
+                and _STATS not in line
+                and _ABORTED not in line
+            )
             or (has_errors and "Error:" in line)
         ]
         done = 0
@@ -174,14 +186,16 @@ class LogScanner:
 
     def _read_traffic(self, lines: list[str], first: int, step: int) -> None:
         text = "\n".join(lines)
-        if _REQUEST in text:  # prompts can quote anything
-            lines = [_ADDED if _REQUEST in line else line for line in lines]
+        if _REQUEST in text or _OUTPUT in text or _DETAILS in text:  # prompts and answers can quote anything
+            lines = [_ADDED if _REQUEST in line or _OUTPUT in line or _DETAILS in line else line for line in lines]
             text = "\n".join(lines)
         if _STATS in text:
             self._start.saw_traffic()
             self._read_stats(text, first, step)
         elif _ADDED in text or _SERVED.search(text):
             self._start.saw_traffic()
+        if self._standstill:
+            self._read_unanswered(text, first, step)
         completed = text.count(_COMMONEST)
         if completed != text.count("POST /"):
             completed = len(_COMPLETED.findall(text))
@@ -191,6 +205,7 @@ class LogScanner:
 
     def _read_stats(self, text: str, number: int, step: int) -> None:
         peak = counted = 0
+        self._unanswered_since = None
         for stats in _THROUGHPUT.finditer(text):
             prompt, generation, running = stats.groups()
             engine = text[max(stats.start() - 5, 0) : stats.start()]  # the end of `Engine 000: `
@@ -218,6 +233,17 @@ class LogScanner:
         count = count + 1 if before == state else 1
         self._standstill[engine] = (state, count)
         self._start.stood_still(Evidence(number, text[stats.start() : queue.end()]), count >= _HANG_LINES)
+
+    def _read_unanswered(self, text: str, number: int, step: int) -> None:
+        """V1 logs one throughput line without tokens and then no more, so only the requests' times show a hang."""
+        counted = 0
+        for work in _WORK.finditer(text, text.rfind(_STATS) + 1):
+            now = int(work[1]) * 3600 + int(work[2]) * 60 + int(work[3])
+            if self._unanswered_since is None:
+                self._unanswered_since = now
+            elif _HANG_SECONDS <= (now - self._unanswered_since) % _DAY < _DAY // 2:  # more is a line out of order
+                number, counted = number + step * text.count("\n", counted, work.start()), work.start()
+                self._start.stood_still(Evidence(number, work[4]), too_long=True)
 
     def _read(self, line: Line, stream: int) -> bool:
         if _REQUEST in line.text[:200] or (line.level == "info" and line.text.startswith(("Request ", "Generated "))):

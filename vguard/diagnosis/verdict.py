@@ -144,7 +144,7 @@ def _counts(suspect: _Suspect, start: Start, over: bool) -> bool:
     if over or error.in_engine:
         return True
     # Nothing says that the server died, so the error has to speak for itself.
-    if start.stop:
+    if start.stop or (suspect.rank is not Rank.DECISIVE and markers.OTHER_PROGRAM.search(suspect.clue.text)):
         return False
     if start.phase == "serving":
         return signature is not None

@@ -225,6 +225,14 @@ SIGNATURES = (
         wraps=True,
     ),
     Signature(
+        Cause.WORKER_TIMEOUT,
+        "A wait in the engine ran out",
+        ("^TimeoutError$",),
+        Rank.SYMPTOM,
+        within=r":(?:run_engine_core|run_busy_loop|engine_step)$",
+        wraps=True,
+    ),
+    Signature(
         Cause.CUDA_FAULT,
         "A call to CUDA failed",
         (
