@@ -287,6 +287,88 @@ async def test_a_slow_suspect_holds_the_others_only_for_the_length_of_the_trial(
 
 
 @in_loop
+async def test_new_requests_do_not_overtake_a_suspect_that_waits_to_run_alone():
+    finish, prompts = asyncio.Event(), []
+
+    async def note(request):
+        prompts.append((await request.json())["prompt"])
+        if prompts[-1] == "long":
+            await finish.wait()
+        return await talk(request)
+
+    async with rig(hang) as r:
+        first = r.ask({"prompt": "suspect"})
+        await until(lambda: r.paths, "the suspect")
+        await r.die()
+        await r.shield.crashed("1", "T")
+        first.cancel()
+        await asyncio.gather(first, return_exceptions=True)
+        for _ in range(2):  # two round trips, so the shield has seen it go
+            await r.until_health(503)
+        await r.up(note)
+        asked = [r.ask({"prompt": "long"})]
+        await until(lambda: prompts, "the long request")
+        asked.append(r.ask({"prompt": "suspect"}))
+        await r.until_count("held", 1)
+        asked.append(r.ask({"prompt": "new"}))
+        await until(lambda: r.shield.counts["held"] == 2 or asked[-1].done(), "the new request to arrive")
+        finish.set()
+        assert [(await each).status for each in asked] == [200] * 3
+        assert prompts == ["long", "suspect", "new"]
+
+
+@pytest.mark.parametrize("dies", [False, True])
+@pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])
+@in_loop
+async def test_a_change_of_state_is_sent_once_whatever_its_method(method, dies):
+    async def act_and_close(request):
+        r.handler = talk
+        (r.vanish if dies else request.transport.close)()
+        return web.Response()
+
+    async with rig(act_and_close) as r:
+        # A bare connection, since an HTTP client may retry by itself.
+        reader, writer = await r.connect(b"%s /adapters/x HTTP/1.1\r\nHost: x\r\n\r\n" % method.encode())
+        status = asyncio.create_task(reader.readline())
+        await until(lambda: status.done() or r.shield.counts["held"], "the shield's decision")
+        await r.die()
+        await r.up()
+        assert ((await status).split()[1], r.paths) == (b"502", ["/adapters/x"])
+        writer.close()
+
+
+@in_loop
+async def test_a_stream_with_only_its_status_sent_survives_a_second_death():
+    async def queue(request):
+        await send_events(request, [])
+        await hang(request)
+
+    async with rig(queue, limits=Limits(keep_alive_seconds=0.05)) as r:
+        answer = await r.session.post(r.url + "/v1/completions", json=STREAM)
+        await r.die()
+        await r.up(hang)
+        await until(lambda: len(r.paths) == 2, "the replay")
+        await r.die()
+        await r.up()
+        assert read(await answer.read()) == read(b"".join(toy_model.events(STREAM)))
+
+
+@pytest.mark.parametrize("route", ["/v1/load_lora_adapter", "/a/plugin"])
+@in_loop
+async def test_nobody_is_blamed_for_a_crash_beside_a_request_on_another_route(route):
+    async with rig(hang) as r:
+        innocent = r.ask(ASK)
+        for number in (1, 2):
+            other = r.ask({}, route)
+            await until(lambda number=number: len(r.paths) == 2 * number, "both requests")
+            await r.die()
+            assert await r.shield.crashed(str(number), "T") is None
+            assert (await other).status == 502
+            await r.up(hang if number == 1 else talk)
+        assert text_of(await innocent) == TEXT
+
+
+@in_loop
 async def test_a_killed_proxy_is_replaced_with_its_counts_and_quarantine_and_at_last_by_a_relay():
     async with rig(hang) as r:
         poison = r.ask({"prompt": "POISON"})

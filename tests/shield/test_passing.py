@@ -66,6 +66,17 @@ async def test_requests_and_answers_pass_unchanged():
 
 
 @in_loop
+async def test_a_stream_to_an_http_1_0_client_ends_though_it_asked_for_keep_alive():
+    body = b'{"prompt": "a", "stream": true}'
+    async with rig() as r:
+        head = b"POST /v1/completions HTTP/1.0\r\nConnection: keep-alive\r\nContent-Length: %d\r\n\r\n" % len(body)
+        reader, writer = await r.connect(head + body)
+        # Less than the time after which an idle connection is closed anyway.
+        assert (await asyncio.wait_for(reader.read(), 60)).endswith(b"data: [DONE]\n\n")
+        writer.close()
+
+
+@in_loop
 async def test_an_upload_far_over_the_limit_streams_through_in_bounded_memory():
     async def upload():
         for _ in range(200):
@@ -208,3 +219,18 @@ async def test_tls_with_client_certificates_and_a_renewed_certificate(tmp_path):
             return not isinstance(answer, Exception)
 
         await until(is_renewed, "the new certificate")
+
+
+@in_loop
+async def test_a_restart_of_vllm_takes_up_a_renewed_certificate(tmp_path):
+    authority, pem = trustme.CA(), tmp_path / "server.pem"
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    renewed = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.configure_trust(renewed)
+    async with rig(client_tls=False, tls=Tls(str(pem))) as r:
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+        await r.die()
+        with pytest.raises(aiohttp.ClientConnectorCertificateError):
+            await r.ask({}, "/tokenize", ssl=renewed)
+        await r.up()
+        assert (await r.ask({}, "/tokenize", ssl=renewed)).status == 200

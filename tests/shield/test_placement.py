@@ -79,6 +79,7 @@ def test_the_guarded_routes_follow_the_version(version, guarded):
         (launch("--middleware", "a.b"), {}, Traits(token_ids=False)),
         (launch("--reasoning-parser", "qwen3"), {}, Traits(reasoning_parser=True)),
         (launch(), {"presence_penalty": 1.5, "max_new_tokens": 9}, Traits(penalties=True, default_max_tokens=9)),
+        (launch(version="0.15.1"), {"max_new_tokens": 9}, Traits(default_max_tokens=9, max_tokens_cap=9)),
         (launch("--generation-config", "/g"), {"max_new_tokens": 9}, Traits(default_max_tokens=9, max_tokens_cap=9)),
         (
             launch("--override-generation-config", '{"max_new_tokens": 5, "presence_penalty": 0}'),

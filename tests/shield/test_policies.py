@@ -80,6 +80,7 @@ def test_vllm_sees_the_address_that_it_would_have_believed(peer, claim, trusted,
     [
         ("POST", CHAT, {"tools": [{"type": "function"}]}, True),
         ("POST", "/v1/embeddings", {}, True),
+        ("POST", "/v1/systemone", {}, True),
         ("POST", "/tokenize", {}, True),
         ("GET", "/v1/models", {}, True),
         ("POST", "/v1/responses", {"tools": [{"type": "function"}], "background": False}, True),

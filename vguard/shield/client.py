@@ -105,6 +105,8 @@ class Client:
         self.response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=headers)
         if not same_length:
             self.response.content_length = None
+        if self.request.version < aiohttp.HttpVersion11 and self.response.content_length is None:
+            self.response.force_close()  # nothing else tells such a client that the body has ended
         try:
             await self.response.prepare(self.request)
         except ConnectionError as error:

@@ -40,6 +40,7 @@ class Exchange:
         self._stream: Stream | None = None
         self._reached = False  # vLLM may have had the request
         self._broke = False
+        self._only_status = False  # a stream's 200 went out before a cut, and no event
         self._outcome = Outcome.UNSENT
 
     async def run(self) -> web.StreamResponse:
@@ -90,10 +91,10 @@ class Exchange:
                 return response
             if reason := stream.obstacle():
                 raise deaths.interrupted(reason)
-        elif not job.replayable or (response is not None and stream is None):
+        elif not job.replayable or (response is not None and stream is None and not self._only_status):
             raise deaths.outcome_unknown()
         else:
-            self._stream = None
+            self._stream, self._only_status = None, response is not None
         return None
 
     async def _await_turn(self) -> tuple[Job, Upstream]:

@@ -69,7 +69,11 @@ class Gate:
         upstream = self.upstream
         if failure := self._refusal(job):
             turn.set_result(failure)
-        elif upstream and (job.kind is not Kind.INFERENCE or self.quarantine.admit((job,), time.monotonic())):
+        elif upstream and job.kind is not Kind.INFERENCE:
+            self.quarantine.accompany(job, time.monotonic())
+            turn.set_result(upstream)
+        # Whoever waits while vLLM serves waits for a trial. If overtaken, a suspect would never get to run alone.
+        elif upstream and not self._waiting and self.quarantine.admit((job,), time.monotonic()):
             turn.set_result(upstream)
         else:
             self._waiting[job] = turn
@@ -80,7 +84,7 @@ class Gate:
     def leave(self, job: Job, outcome: Outcome) -> None:
         was_waiting = self._waiting.pop(job, None) is not None
         self.quarantine.ended(job, outcome, time.monotonic())
-        if self._waiting and job.kind is Kind.INFERENCE and not (was_waiting and self.quarantine.is_busy):
+        if self._waiting and job.may_crash and not (was_waiting and self.quarantine.is_busy):
             self._let_through()
 
     async def has_died(self, upstream: Upstream, sign: Sign) -> bool:
@@ -113,6 +117,7 @@ class Gate:
         inference = [job for job in self._waiting if job.kind is Kind.INFERENCE]
         chosen = set(self.quarantine.admit(inference, time.monotonic()))
         for job in [job for job in self._waiting if job in chosen or job.kind is not Kind.INFERENCE]:
+            self.quarantine.accompany(job, time.monotonic())
             self._waiting.pop(job).set_result(upstream)
         self._time_trial()
 

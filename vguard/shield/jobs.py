@@ -27,6 +27,7 @@ _INFERENCE = frozenset(
         "/v1/score",
         "/v1/rerank",
         "/v1/decisions",
+        "/v1/systemone",
         "/v2/embed",
         "/v2/rerank",
         "/cohere/v2/chat",
@@ -86,6 +87,10 @@ class Job:
         self._content_type = content_type
 
     @property
+    def may_crash(self) -> bool:
+        return self.kind in (Kind.INFERENCE, Kind.OTHER)
+
+    @property
     def replayable(self) -> bool:
         if self.body is None or self.kind not in (Kind.INFERENCE, Kind.LOOKUP):
             return False
@@ -104,7 +109,7 @@ class Job:
     @cached_property
     def digest(self) -> str | None:
         """Equal for a request and its retries. Worked out only around a crash."""
-        if self.body is None:
+        if self.body is None or self.kind is not Kind.INFERENCE:  # nothing else is ever tried or refused
             return None
         content = self.body
         if boundary := re.search(r'boundary="?([^";]+)', self._content_type):  # drawn anew for each try

@@ -106,7 +106,8 @@ def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> Traits:
     override = override if isinstance(override, dict) else {}
     defaults = {**generation_config, **override}
     is_own_file = launch.text("--generation-config") not in (None, "auto", "vllm")
-    default, cap = defaults.get("max_new_tokens"), (defaults if is_own_file else override).get("max_new_tokens")
+    is_cap = is_own_file or launch.assumed_version < (0, 17)  # until then, the model's own file capped requests too
+    default, cap = defaults.get("max_new_tokens"), (defaults if is_cap else override).get("max_new_tokens")
     structured = launch.get("--structured-outputs-config")
     return Traits(
         token_ids=launch.assumed_version >= (0, 10, 2) and not any(map(launch.get, _PLUGS)),

@@ -79,6 +79,7 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
 
     def obey(order: dict[str, Any]) -> None:
         if order["kind"] == "up":
+            proxy.refresh_tls()  # each start of vLLM would have read the files anew
             gate.up(Upstream(order["address"], Traits(**order["traits"]), config.upstream_idle_seconds))
         elif order["kind"] == "down":
             gate.down()

@@ -114,11 +114,12 @@ class Proxy:
                 connection.transport.abort()
             if expired or (handler.transport is None and not unwritten):
                 del self._connections[handler]
-        self._refresh_tls()
+        if self._config.tls and self._config.tls.refresh:
+            self.refresh_tls()
 
     def _stamp(self) -> list[tuple[int, int]] | None:
         files = self._config.tls
-        if files is None or not files.refresh:
+        if files is None:
             return None
         try:
             found = [os.stat(path) for path in (files.certfile, files.keyfile, files.ca_certs) if path]
@@ -126,7 +127,7 @@ class Proxy:
             return None
         return [(each.st_ino, each.st_mtime_ns) for each in found]
 
-    def _refresh_tls(self) -> None:
+    def refresh_tls(self) -> None:
         stamp = self._stamp()
         if stamp is None or stamp == self._tls_stamp or not (self._context and self._config.tls):
             return

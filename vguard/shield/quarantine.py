@@ -11,7 +11,7 @@ from enum import Enum
 
 from vguard.model.text import duration
 from vguard.shield.config import Limits, Pin
-from vguard.shield.jobs import Job
+from vguard.shield.jobs import Job, Kind
 
 SOON = 60.0  # a crash this soon after a replay casts suspicion even without a traceback
 MEMORY = 600.0  # how long after the restart a suspect that has not come back stays one
@@ -99,6 +99,11 @@ class Quarantine:
         self._flying.update(dict.fromkeys(chosen, now))
         return chosen
 
+    def accompany(self, job: Job, now: float) -> None:
+        """A request that may change state never waits for a trial, but a suspect beside it is not alone."""
+        if job.kind is Kind.OTHER:
+            self._flying[job] = now
+
     def _choose(self, waiting: Sequence[Job], now: float) -> Sequence[Job]:
         self._pause_trial(now)
         if self._forget_at is not None and now >= self._forget_at:
@@ -143,7 +148,7 @@ class Quarantine:
         elif outcome is Outcome.LEFT:
             self._left.append((now, _trace(job, sent_at)))
         elif outcome is not Outcome.UNSENT:
-            if outcome is Outcome.SERVED:
+            if outcome is Outcome.SERVED and job.kind is Kind.INFERENCE:
                 self._in_a_row.clear()
             if self._records:
                 self._records.pop(job.digest or "", None)

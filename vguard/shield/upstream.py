@@ -1,6 +1,7 @@
 """Connections to one start of vLLM."""
 
 import asyncio
+from types import SimpleNamespace
 
 import aiohttp
 from yarl import URL
@@ -10,6 +11,23 @@ from vguard.shield.config import Traits
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 MAX_HEADER_BYTES = 32 * 2**10
 READ_BYTES = 64 * 2**10
+
+
+def _no_second_try() -> aiohttp.TraceConfig:
+    """When a connection breaks, aiohttp sends a PUT or DELETE again by itself, and it has no switch for that."""
+
+    async def begin(_: aiohttp.ClientSession, state: SimpleNamespace, request: aiohttp.TraceRequestStartParams) -> None:
+        state.changes, state.sent = request.method not in ("GET", "HEAD", "OPTIONS"), False
+
+    async def connect(_: aiohttp.ClientSession, state: SimpleNamespace, __: object) -> None:
+        if state.changes and state.sent:
+            raise aiohttp.ServerDisconnectedError
+        state.sent = True
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_start.append(begin)
+    trace.on_connection_create_start.append(connect)
+    return trace
 
 
 class Upstream:
@@ -35,6 +53,7 @@ class Upstream:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             auto_decompress=False,
+            trace_configs=None if idle else [_no_second_try()],
             read_bufsize=READ_BYTES,
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
