@@ -68,7 +68,19 @@ def test_a_rank_that_dies_during_the_start_is_noticed():
 
 
 def test_a_restarted_rank_that_knocks_at_the_old_store_does_not_hide_its_death():
-    assert verdicts(LEADER, [ONE] * 2, [inbound("10.0.0.1", STORE)] * 3)[-1] == "10.0.0.1"
+    assert verdicts(LEADER, [ONE] * 2, [[Link(STORE, "10.0.0.1", 60000)]] * 3)[-1] == "10.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("meeting", "store", "passing"),
+    [
+        (LEADER, ONE[:1], ONE[1:]),
+        (FOLLOWER, [Link(50000, "10.0.0.1", STORE)], [Link(port, "10.0.0.1", 9000) for port in (50001, 50002)]),
+    ],
+)
+def test_a_rank_lives_while_its_own_connection_to_the_store_stands(meeting, store, passing):
+    """The ranks work over another network, and the model came from a mirror on the other one's machine."""
+    assert verdicts(meeting, [store + passing] * 5, [store] * 20 + [[]] * 3) == [None] * 27 + ["10.0.0.1"]
 
 
 def test_clients_on_the_dead_ranks_machine_do_not_hide_its_death():

@@ -78,7 +78,8 @@ class Peers:
     """Tells from a series of looks which hosts are other ranks, and when one of them is gone.
 
     Strangers connect too: clients, port scanners, health checks. So a peer is a host that came to the meeting before
-    vLLM served and then held several other connections, and it is gone only when all of those are.
+    vLLM served and then held several other connections. It is gone only when all of those are, and so are
+    the ones that it had at the meeting: the ranks may work over another network, and the rest be a mere download.
     """
 
     def __init__(self, meeting: Meeting, http_port: int | None) -> None:
@@ -87,6 +88,7 @@ class Peers:
         self._admits = True
         self._met: dict[str, int] = {}  # host: the last look that saw it at the meeting
         self._present: dict[str, int] = {}  # host: looks in a row with its connections
+        self._anchors: set[tuple[int, str, int]] = set()  # connections to the meeting, seen while their host worked
         self.holders: set[int] = set()  # our processes that have worked with a peer
         self.absent: dict[str, int] = {}  # every known peer: looks in a row without them
 
@@ -95,8 +97,12 @@ class Peers:
         self._looks += 1
         if self._admits:
             self._met.update((link.host, self._looks) for link in links if self._meeting.is_at(link))
+        at_meeting = {(link.local_port, link.host, link.port) for link in links if self._meeting.is_at(link)}
         links = [link for link in links if not self._meeting.is_at(link) and link.local_port != self._http_port]
         working = Counter(link.host for link in links)
+        # A restarted rank knocks at the old store too, but with a new connection.
+        self._anchors.update(ends for ends in at_meeting if ends[1] in working and ends[1] in self._met)
+        alive = {*working, *(host for _, host, _ in self._anchors & at_meeting)}
         # Only after the look, since all of a quick start can fall between two. A follower chooses whom it meets.
         self._admits = not (has_served and self._meeting.leads)
         self._met = {host: look for host, look in self._met.items() if self._looks - look <= LOOKS_AFTER_MEETING}
@@ -105,7 +111,7 @@ class Peers:
             if looks >= LOOKS_TO_TRUST and len(self.absent) != self._meeting.most_peers:
                 self.absent.setdefault(host, 0)
         self.holders.update(link.pid for link in links if link.host in self.absent)
-        self.absent = {host: 0 if host in working else looks + 1 for host, looks in self.absent.items()}
+        self.absent = {host: 0 if host in alive else looks + 1 for host, looks in self.absent.items()}
         return next((host for host, looks in self.absent.items() if looks >= LOOKS_TO_LOSE), None)
 
 
