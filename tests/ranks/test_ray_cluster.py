@@ -12,7 +12,7 @@ from tests.support import free_port
 from vguard.engine.ray_ask import Death, Report, ask, read_report
 from vguard.engine.ray_autopsy import ask_ray_why, with_deaths
 from vguard.engine.ray_cluster import Target, find_target, gpus_needed, is_private, judge, ray_obstacle
-from vguard.engine.ray_probe import MARK
+from vguard.engine.ray_probe import MARK, count
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_serve
 from vguard.model.failure import Cause, Diagnosis
@@ -71,7 +71,7 @@ def test_a_record_that_is_a_pipe_does_not_block(launch, record):
 
 
 @pytest.mark.parametrize(
-    ("words", "count"),
+    ("words", "needed"),
     [
         ("-tp 8 -pp 2", 16),
         ("-tp 2 -dp 4", 8),
@@ -80,8 +80,8 @@ def test_a_record_that_is_a_pipe_does_not_block(launch, record):
         ("-tp 2 -dp 4 -dpl 1 --data-parallel-backend ray", 8),
     ],
 )
-def test_gpus_needed(launch, words, count):
-    assert gpus_needed(launch(words)) == count
+def test_gpus_needed(launch, words, needed):
+    assert gpus_needed(launch(words)) == needed
 
 
 def test_a_short_cluster_is_waited_for_with_its_numbers():
@@ -103,8 +103,16 @@ def test_a_cluster_that_grows_on_demand_is_not_waited_for():
     assert [(each.patience, each.certain) for each in (short, held)] == [(0, False), (30, False)]
 
 
-def test_a_cluster_of_other_accelerators_is_left_to_vllm():
-    assert judge(HEAD, Report(nodes=2, other_devices=True), 8) is None
+@pytest.mark.parametrize(
+    ("resource", "is_left"),
+    [
+        *((kind, True) for kind in ("TPU", "NPU", "neuron_cores", "RBLN", "MLU", "accelerator_type:new")),
+        ("node:10.0.0.1", False),
+    ],
+)
+def test_a_cluster_of_other_accelerators_is_left_to_vllm(resource, is_left):
+    report = Report(**count([{"Alive": True, "Resources": {"CPU": 8.0, resource: 8.0}}], {}))
+    assert (judge(HEAD, report, 8) is None) == is_left
 
 
 def test_a_machine_that_has_not_joined_waits_though_the_gpus_are_there():
@@ -120,7 +128,7 @@ def test_a_private_cluster_that_cannot_be_large_enough_waits_for_ray_start(launc
     install = install_of(standin, "def init(): pass")
     assert "1 of 2 GPUs" in ray_obstacle(launch(), install, 1).text
     assert ray_obstacle(launch(RAY_ADDRESS="local"), install, 1).patience == 0
-    assert [ray_obstacle(launch(), install, count) for count in (2, 0, None)] == [None] * 3
+    assert [ray_obstacle(launch(), install, gpus) for gpus in (2, 0, None)] == [None] * 3
     assert ray_obstacle(launch(RAY_OVERRIDE_RESOURCES='{"GPU": 2}'), install, 1) is None
 
 

@@ -16,6 +16,8 @@ from typing import Any
 
 MARK = "vguard-ray-probe:"
 CLOCK_SKEW = 60  # between this machine and the head
+# Ray's names for accelerators that are not GPUs, and the mark that it gives a node with any kind that it detects.
+OTHER_DEVICES = ("TPU", "NPU", "HPU", "MLU", "RBLN", "MBLT", "TTNPU", "FURIOSA", "neuron_cores", "accelerator_type:")
 
 
 def answer(question: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def count(nodes: list[dict[str, Any]], available: dict[str, float]) -> dict[str,
         "nodes": len(alive),
         "gpus": int(sum(resources.get("GPU", 0) for resources in alive)),
         "free_gpus": int(available.get("GPU", 0) + 1e-6),
-        "other_devices": any(kind in resources for resources in alive for kind in ("TPU", "NPU", "HPU")),
+        "other_devices": any(name.startswith(OTHER_DEVICES) for resources in alive for name in resources),
     }
 
 
