@@ -8,7 +8,9 @@ import pytest
 
 from tests.nvml.launches import launch_with
 from vguard.engine.token_probe import Outcome, TokenProbe
+from vguard.launch.read import read_command
 from vguard.model.launch import Endpoint
+from vguard.model.version import NEWEST
 
 OK = (200, {})
 # As 0.8 answers on a route that its model lacks.
@@ -122,6 +124,18 @@ def test_one_half_of_a_disaggregated_pair(connector, is_asked):
     server = Server({"/v1/completions": OK}, {"--kv-transfer-config": config})
     assert server.ask().outcome is (Outcome.SERVED if is_asked else Outcome.REFUSED)
     assert bool(server.posts) == is_asked
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--enable-sleep-mode", """--kv-transfer-config '{"kv_connector":"P2pNcclConnector","kv_role":"kv_producer"}'"""],
+)
+def test_a_shell_around_the_command_does_not_hide_that_a_request_could_do_harm(words):
+    launch = read_command(["bash", "-c", f"vllm serve m {words}"], {}, NEWEST)
+    server = Server({"/v1/completions": OK, "/health_generate": (503, {"reason": "sleeping"})}, launch.options)
+    assert launch.given("--port"), "so it is probed"
+    server.ask()
+    assert server.posts == []
 
 
 def test_a_rank_that_the_server_rejects_is_left_out():

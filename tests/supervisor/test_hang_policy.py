@@ -1,5 +1,6 @@
 """The judge against a made-up server and a made-up clock."""
 
+import shlex
 from dataclasses import dataclass
 
 import pytest
@@ -8,9 +9,11 @@ from hypothesis import strategies as st
 
 from vguard.engine.metrics import EngineSample
 from vguard.engine.token_probe import Answer, Outcome
+from vguard.launch.read import read_command
 from vguard.model.gpu import Gpu
+from vguard.model.version import NEWEST, Version
 from vguard.supervisor.hang_policy import Ask, CheckLoop, HangJudge, Limits, Scrape, Stuck, Warn
-from vguard.supervisor.hang_watch import gpus_are_idle
+from vguard.supervisor.hang_watch import gpus_are_idle, is_all_local
 
 SERVED, ASLEEP = Answer(Outcome.SERVED), Answer(Outcome.ASLEEP)
 REFUSED, FULL, FAILED = (
@@ -378,3 +381,19 @@ def test_no_course_of_a_healthy_server_is_a_hang(timeout, engines, obeys_rank, p
 )
 def test_idle_gpus(figures, idle):
     assert gpus_are_idle([Gpu(0, "", "", utilization=busy, used=used) for busy, used in figures]) == idle
+
+
+@pytest.mark.parametrize(
+    ("command", "version", "gpu_count", "local"),
+    [
+        ("vllm serve m", NEWEST, None, True),
+        ("vllm serve m -tp 2", NEWEST, 2, True),
+        ("vllm serve m -tp 2 --distributed-executor-backend ray", NEWEST, 2, False),
+        ("vllm serve m -tp 2 --distributed-executor-backend my.Executor", NEWEST, 2, False),
+        ("vllm serve m -tp 2 --nnodes 2", NEWEST, 1, False),
+        ("bash -c 'vllm serve m -tp 2 --distributed-executor-backend ray'", NEWEST, 2, False),
+        ("vllm serve m -tp 16", Version(0, 9, 2), None, False),
+    ],
+)
+def test_idle_gpus_shorten_the_wait_only_if_every_worker_is_known_to_be_in_sight(command, version, gpu_count, local):
+    assert is_all_local(read_command(shlex.split(command), {}, version), gpu_count) == local

@@ -1,6 +1,9 @@
 """Asking `/health`."""
 
+import errno
+import ssl
 from enum import Enum
+from typing import Any
 
 import httpx
 
@@ -51,3 +54,22 @@ def _nobody_listens(error: BaseException | None) -> bool:
             return all(map(_nobody_listens, parts))
         error = error.__cause__ or error.__context__
     return False
+
+
+async def request_patiently(client: httpx.AsyncClient, method: str, path: str, **content: Any) -> httpx.Response:
+    """With no time limit, not even the kernel's on connecting: clients soon fill the backlog of a frozen server."""
+    while True:
+        try:
+            return await client.request(method, path, timeout=None, **content)
+        except httpx.ConnectError as error:
+            if errno_of(error) != errno.ETIMEDOUT:
+                raise
+
+
+def errno_of(error: BaseException | None) -> int | None:
+    """What the kernel said, from under httpx's wrappers."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError):
+            return error.errno
+        error = next(iter(getattr(error, "exceptions", ())), None) or error.__cause__ or error.__context__
+    return None

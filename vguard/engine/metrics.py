@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import httpx
 
+from vguard.engine.health import request_patiently
+
 _GENERATED = "generation_tokens_total"
 _PROGRESS = (
     _GENERATED,
@@ -64,7 +66,7 @@ async def scrape(client: httpx.AsyncClient, timeout: float) -> dict[str, EngineS
             if response.is_redirect:  # some releases of Starlette add the slash
                 response = await client.get("/metrics/", timeout=timeout)
         except httpx.TimeoutException:
-            await client.get("/health", timeout=None)
+            await request_patiently(client, "GET", "/health")
             return None
     except (httpx.HTTPError, OSError):
         return None

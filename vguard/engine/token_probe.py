@@ -1,6 +1,8 @@
 """Asks the engine for the smallest piece of real work, which is the only thing that a stuck one cannot give."""
 
+import errno
 import io
+import os
 import wave
 from dataclasses import dataclass
 from enum import Enum
@@ -8,6 +10,7 @@ from typing import Any
 
 import httpx
 
+from vguard.engine.health import errno_of, request_patiently
 from vguard.model.launch import Endpoint, Launch
 
 
@@ -30,6 +33,11 @@ _COMPLETIONS, _TRANSCRIPTIONS = "/v1/completions", "/v1/audio/transcriptions"
 _ROUTES = (_COMPLETIONS, "/v1/embeddings", "/score", "/classify", "/pooling", _TRANSCRIPTIONS)
 _NO_SUCH_ROUTE = (404, 405, 501)
 _HEADERS = {"User-Agent": "vguard"}
+# Faults of vguard, the host or its network, which say nothing of vLLM.
+_CANNOT_SEND = (
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL),
+    *(errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EPERM, errno.EACCES),
+)
 
 
 class TokenProbe:
@@ -66,6 +74,8 @@ class TokenProbe:
         except httpx.LocalProtocolError:
             return Answer(Outcome.REFUSED, "the API key cannot be sent in an HTTP header")
         except (httpx.HTTPError, OSError) as error:
+            if (number := errno_of(error) or 0) in _CANNOT_SEND:
+                return Answer(Outcome.REFUSED, f"vguard cannot connect: {os.strerror(number)}")
             return Answer(Outcome.FAILED, f"the one-token request ends in {type(error).__name__}")
 
     async def check_loop(self, timeout: float) -> Answer | None:
@@ -81,7 +91,7 @@ class TokenProbe:
     async def _optional(self, path: str, **params: float) -> httpx.Response | None:
         if path in self._absent:
             return None
-        response = await self._client.get(path, params=params, headers=self._headers, timeout=None)
+        response = await request_patiently(self._client, "GET", path, params=params, headers=self._headers)
         if response.status_code in _NO_SUCH_ROUTE:
             self._absent.add(path)
             return None
@@ -114,7 +124,8 @@ class TokenProbe:
         headers = self._headers if rank is None else {**self._headers, b"X-data-parallel-rank": rank.encode()}
         statuses = []
         for route in (self._route,) if self._route else _ROUTES:
-            response = await self._client.post(route, headers=headers, timeout=None, **self._content(route, model))
+            content = self._content(route, model)
+            response = await request_patiently(self._client, "POST", route, headers=headers, **content)
             status = _status(response)
             if 200 <= status < 300:
                 self._route, self._model = route, model
@@ -134,7 +145,7 @@ class TokenProbe:
 
     async def _served_name(self) -> str | None:
         """The server's own word comes first: the arguments may be hidden, and it lists adapters after the model."""
-        response = await self._client.get("/v1/models", headers=self._headers, timeout=None)
+        response = await request_patiently(self._client, "GET", "/v1/models", headers=self._headers)
         match _body(response):
             case {"data": [{"id": str(name)}, *_]}:
                 return name

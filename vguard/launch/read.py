@@ -17,6 +17,7 @@ from vguard.model.version import Version, is_known
 _ENDPOINT_FLAGS = (
     *("--host", "--port", "--uds", "--api-key", "--headless", "--grpc", "--api-server-count"),
     *("--ssl-keyfile", "--ssl-certfile", "--ssl-cert-reqs", "--data-parallel-multi-port-external-lb"),
+    *("--enable-sleep-mode", "--kv-transfer-config", "--ec-transfer-config"),  # when a request could do harm
 )
 
 

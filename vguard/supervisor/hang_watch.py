@@ -9,8 +9,9 @@ from vguard.engine import snapshot
 from vguard.engine.metrics import scrape
 from vguard.engine.threads import in_thread
 from vguard.engine.token_probe import TokenProbe
-from vguard.launch.defaults import is_multi_node, step_timeout, uses_ray
+from vguard.launch.defaults import backend, is_multi_node, step_timeout, uses_ray
 from vguard.model.gpu import Gpu
+from vguard.model.launch import Launch
 from vguard.supervisor.hang_evidence import gather_evidence
 from vguard.supervisor.hang_policy import NEVER, Action, Ask, CheckLoop, HangJudge, Limits, Scrape, Stuck, Warn
 from vguard.supervisor.watch import Watch
@@ -40,13 +41,19 @@ def gpus_are_idle(gpus: Sequence[Gpu]) -> bool:
     return holds_model and all(gpu.utilization == 0 for gpu in gpus)
 
 
+def is_all_local(launch: Launch, gpu_count: int | None) -> bool:
+    """Hidden arguments, or an executor that is not known, may put workers where vguard cannot see them."""
+    is_known = not launch.opaque and backend(launch, gpu_count) in ("uni", "mp")
+    return is_known and not (uses_ray(launch, gpu_count) or is_multi_node(launch))
+
+
 class _HangWatcher:
     """Whatever can wait runs as a job of its own, so a frozen server never holds up the judging."""
 
     def __init__(self, watch: Watch) -> None:
         self._watch, self._engine, self._clock = watch, watch.engine, watch.clock
         launch = watch.engine.launch
-        all_local = not (uses_ray(launch, len(watch.gpus.gpus) or None) or is_multi_node(launch))
+        all_local = is_all_local(launch, len(watch.gpus.gpus) or None)
         self._limits = Limits.of(watch.settings.hang_timeout, step_timeout(launch), all_local)
         self._judge = HangJudge(self._limits, watch.clock())
         self._probe = TokenProbe(watch.engine.client, launch, watch.engine.endpoint)
