@@ -110,6 +110,7 @@ def test_an_embedding_model_is_asked_on_its_own_route(real_guard, real):
 
 
 def test_one_data_parallel_engine_stops_while_the_other_works(real_guard, real):
+    real_guard.env["VLLM_CPU_SIM_MULTI_NUMA"] = "0"  # set at all, it lets two engines share one NUMA node
     running = serve(real_guard, real, real.gpt2, "-dp", "2", "--api-server-count", "1")
     with load(running.url, clients=4) as flowing:
         running.wait_until(flowing.is_set, "tokens")
