@@ -10,7 +10,6 @@ import psutil
 from scripts.bench.server import BARE, PEER, PLAIN, Load, Server, born, now, until
 from tests.nvml import Driver, build_library
 from tests.support.guard import VGUARD
-from tests.support.soak import own_processes, proportional_memory
 
 IDLE_SECONDS = 60
 WINDOW = 4.0
@@ -20,6 +19,16 @@ LOG = (
     + b"(APIServer pid=7) INFO 06-03 09:15:30 [loggers.py:123] Engine 000: Avg prompt throughput: 5600.0 tokens/s, "
     b"Avg generation throughput: 21.0 tokens/s, Running: 9 reqs, Waiting: 0 reqs, GPU KV cache usage: 17.0%\n"
 )
+
+
+def own_processes(pid):
+    """vguard, its keeper and its NVML reader: all but vLLM's tree."""
+    guard = psutil.Process(pid)
+    return [guard, *guard.children()]
+
+
+def proportional_memory(pid):
+    return sum(process.memory_full_info().pss for process in own_processes(pid))
 
 
 def cpu_seconds(processes):

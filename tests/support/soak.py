@@ -20,14 +20,9 @@ HARMLESS = {"sigusr1": 1, "pause": 1, "keeper": 1, "chatter": 1, "daemon": 1, "r
 STOPS = {"SIGTERM": 1, "SIGINT": 1, "twice": 1, "SIGKILL": 1}
 
 
-def own_processes(pid):
-    """vguard, its keeper and its NVML reader: all but vLLM's tree."""
-    guard = psutil.Process(pid)
-    return [guard, *guard.children()]
-
-
-def proportional_memory(pid):
-    return sum(process.memory_full_info().pss for process in own_processes(pid))
+def heap_memory(pid):
+    """Unlike the proportional size, this does not move with what other processes share."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
 
 
 class Soak:
@@ -60,7 +55,7 @@ class Soak:
                     (self.stop if kind in STOPS else self.damage)(kind)
             self.settle()
             if done < count / 2:
-                self.memory.append(proportional_memory(self.running.pid))
+                self.memory.append(heap_memory(self.running.pid))
         self.stop("SIGTERM", again=False)
         assert not [path for path in self.guard.state_dir.rglob("*") if path.name.startswith(".")]
 
