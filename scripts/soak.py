@@ -28,7 +28,10 @@ def main(count="500", seed="1"):
     print(", ".join(f"{kind} {times}" for kind, times in soak.done.most_common()))
     fifth = len(soak.memory) // 5
     parts = [statistics.median(soak.memory[index * fifth : (index + 1) * fifth]) / 1e6 for index in range(5)]
-    print("MB of anonymous memory in one vguard over the first half, by fifths:", " ".join(f"{part:.1f}" for part in parts))
+    print(
+        "MB of anonymous memory in one vguard over the first half, by fifths:",
+        " ".join(f"{part:.1f}" for part in parts),
+    )
 
 
 if __name__ == "__main__":
