@@ -175,3 +175,19 @@ def test_a_headless_ranks_last_line_is_not_a_request_to_stop():
 
 def test_a_download_is_not_traffic():
     assert not scan(STARTING, 'DEBUG:urllib3:https://hub.example:443 "HEAD /m/config.json HTTP/1.1" 200 0').is_up
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("model-missing", "model_unavailable"), ("kv-cache-too-small", "kv_cache_too_small")]
+)
+def test_the_cause_of_a_failed_start_does_not_depend_on_which_stream_is_read_first(name, cause):
+    lines = real_log(name).splitlines(keepends=True)
+    streams = [[line for line in lines if line.startswith(b"(") == prefixed] for prefixed in (True, False)]
+    assert all(streams)
+    for early, late in ((0, 1), (1, 0)):
+        for cut in range(len(streams[early]) + 1):
+            scanner = LogScanner(one_start=True)
+            scanner.feed(b"".join(streams[early][:cut]), early)
+            scanner.feed(b"".join(streams[late]), late)
+            scanner.feed(b"".join(streams[early][cut:]), early)
+            assert scanner.diagnose(Scene("startup", exit_status=1)).cause == cause, (early, cut)

@@ -44,10 +44,12 @@ _DAY = 86400
 class LogScanner:
     """Not thread-safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, one_start: bool = False) -> None:
+        """With `one_start`, no line can begin another: a banner on stdout may be read after a crash on stderr."""
+        self._one_start = one_start
         self.completed_requests = 0
         self._start = Start()
-        self._live = False  # the supervisor has seen this start serve, so no line can begin another
+        self._live = False  # the supervisor has seen this start serve
         self._partial: dict[int, bytes] = {}
         self._number = 1  # of the next line
         self._idle_shapes: set[bytes] = set()  # lines that meant nothing, without their numbers and ids
@@ -103,7 +105,7 @@ class LogScanner:
 
     def mark_serving(self) -> None:
         """vLLM answered /health for the first time."""
-        self._live = True
+        self._live = self._one_start = True
         if self._start.death is None or not self._start.has_served:
             self._start.ready()
 
@@ -215,7 +217,7 @@ class LogScanner:
                 self._read_standstill(text, number, engine, stats)
                 continue
             self._standstill.clear()
-            if self._start.worked(engine) and not self._live:
+            if self._start.worked(engine) and not self._one_start:
                 self._next_start()
                 self._start.saw_traffic()
         self._start.saw_running(peak)
@@ -258,13 +260,13 @@ class LogScanner:
                 again = start.stop is not None or (over and start.has_served)
             else:
                 again = over or start.has_served or opening in start.opening_lines
-            if again and not self._live:
+            if again and not self._one_start:
                 self._next_start()
             if len(self._start.opening_lines) < 1024:
                 self._start.opening_lines.add(opening)
         meant = self._start.read(line, stream)
         orphan, self._start.orphan = self._start.orphan, None
-        if orphan and not self._live:
+        if orphan and not self._one_start:
             self._next_start()
             self._start.take(orphan, line, stream)
         return meant

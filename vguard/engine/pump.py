@@ -19,7 +19,7 @@ class LiveLog:
     def __init__(self, warn: Callable[[str], None]) -> None:
         from vguard.diagnosis.scanner import LogScanner  # its patterns compile while vLLM is already starting
 
-        self._scanner = LogScanner()
+        self._scanner = LogScanner(one_start=True)
         self._lock = threading.Lock()
         self._warn = warn
         self._warned = False
