@@ -11,7 +11,7 @@ need_venv() {
   python3 -m venv .venv
   .venv/bin/python -m pip install -q uv
   .venv/bin/uv pip install -q --native-tls -p .venv/bin/python -e ".${1:+[$1]}"
-  echo "$PWD $(cksum <pyproject.toml)" >"$stamp"
+  echo "$PWD $(cksum <pyproject.toml)" | tee .venv/installed >"$stamp" # with extras, it also does for none
 }
 
 # need_cpu_vllm: real vLLM for the CPU, in the folder that VGUARD_TEST_VLLM then names.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import os
 import signal
 import time
@@ -131,6 +132,8 @@ class Supervisor:
                 self._shield.stopping()
         elif state.step is Step.SERVING and before.step is not Step.SERVING:
             self._shield.serving()
+            if state.restarts:  # the last start's objects are old by now, and Python would leave them for a long time
+                asyncio.get_running_loop().call_later(TICK, gc.collect)
             if self._standby and self._attempt:
                 self._jobs.start("the standby", partial(self._standby.prepare, self._attempt.engine.launch))
         elif before.step is Step.SERVING and state.step is not Step.SERVING:
