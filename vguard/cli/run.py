@@ -1,5 +1,7 @@
 """`vguard run`."""
 
+import gc
+
 import click
 
 from vguard.cli.passthrough import become
@@ -16,6 +18,7 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
     if settings.mode == "off" or "--help" in words:
         become(settings, words, original_environment())
     take_signals()
+    gc.disable()  # imports make no garbage, and vLLM waits for them
     from vguard.cli.supervise import supervise
 
     supervise(settings, lambda: prepare_command(settings, words))

@@ -1,5 +1,7 @@
 """`vguard serve`."""
 
+import gc
+
 import click
 
 from vguard.cli.passthrough import Verbatim, become_vllm
@@ -16,6 +18,7 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
     if settings.mode == "off" or wants_help(words):
         become_vllm(settings, ["serve", *words])
     take_signals()
+    gc.disable()  # imports make no garbage, and vLLM waits for them
     from vguard.cli.supervise import supervise
 
     supervise(settings, lambda: prepare_serve(settings, words, need_vllm=True))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -39,6 +40,8 @@ Say = Callable[[str], None]
 
 
 def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]]) -> NoReturn:
+    gc.freeze()
+    gc.enable()
     # httpx does without its command line if that cannot be imported. With it would come rich and pygments.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     outlets = Outlets()
@@ -85,7 +88,7 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
         gate = Gate(settings, install, None if facts.gpus is None else len(facts.gpus))
         policy = Policy(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)))
         standby = Standby(install, outlets, say) if settings.standby and settings.mode == "act" else None
-        return await Supervisor(policy, history, facts.model, gate, journal, outlets, standby).run()
+        return await Supervisor(policy, history, facts, gate, journal, outlets, standby).run()
 
     # The loop is left open, so that its signal handlers stay until the exit.
     return asyncio.new_event_loop().run_until_complete(run())

@@ -19,7 +19,7 @@ from vguard.engine.threads import in_thread
 from vguard.host.gpu_monitor import GpuMonitor
 from vguard.launch.endpoint import endpoint
 from vguard.model import exits
-from vguard.model.facts import ModelFacts
+from vguard.model.facts import Facts
 from vguard.model.history import History
 from vguard.model.launch import Launch
 from vguard.model.status import Status
@@ -46,7 +46,7 @@ class Supervisor:
         self,
         policy: Policy,
         history: History,
-        model: ModelFacts | None,
+        facts: Facts,
         gate: Gate,
         journal: Journal,
         outlets: Outlets,
@@ -61,9 +61,10 @@ class Supervisor:
         self._gpus = GpuMonitor(policy.base)
         self._clock = WatchClock(lambda: outlets.is_blocked)
         self._shield = ShieldGlue(policy.settings, self._say)
-        self._inquest = Inquest(policy, model, gate, self._shield, journal)
+        self._inquest = Inquest(policy, facts.model, gate, self._shield, journal)
         self._standby = standby
         self._attempt: Attempt | None = None
+        self._last_seen, self._has_looked = facts.used_gpus, False  # the GPUs before the next start
         self._last_witness: Witness | None = None  # of the last start, if it served
         self._progressed_at = time.time()
         self._first_stop: tuple[int, float] | None = None  # the signal, and when it came
@@ -172,7 +173,9 @@ class Supervisor:
             uds = endpoint(launch).uds
             if not self._policy.observes and remove_stale_socket(uds):
                 self._say(f"removed the stale socket {uds}")
-            gpus = await fresh_gpus(self._gpus)
+            if self._has_looked:  # preflight has only just read them, and the monitor is still starting
+                self._last_seen = await fresh_gpus(self._gpus)
+            gpus, self._has_looked = self._last_seen, True
             obstacle = self._last_witness.unreleased(gpus) if self._last_witness else None
             look = partial(self._gate.obstacle, launch, gpus, self._state.history.has_served, self._shield.owns_port)
             obstacle = obstacle or await in_thread(look)
@@ -199,6 +202,7 @@ class Supervisor:
             self._events.appendleft(events.SpawnFailed(reason, exits.NOT_FOUND if missing else exits.TRY_LATER))
             return
         attempt = self._attempt = Attempt(engine, self._policy.settings, self._gpus, self._clock, self._say, post)
+        attempt.witness.began_with(self._last_seen)
         attempt.from_standby = spare is not None
         attempt.watch()
 

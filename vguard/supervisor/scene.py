@@ -32,9 +32,12 @@ class Witness:
         self._oom_kills: deque[int | None] = deque(maxlen=LOOK_BACK)
         self._shm: deque[tuple[int, int]] = deque(maxlen=5)
         self._samples: deque[tuple[Gpu, ...]] = deque(maxlen=10)
-        self._used_before = {gpu.uuid: gpu.used for gpu in monitor.gpus if gpu.used is not None}
+        self._used_before: dict[str, int] = {}
         self._most_used: dict[str, int] = {}
         self.note()
+
+    def began_with(self, gpus: tuple[Gpu, ...]) -> None:
+        self._used_before = {gpu.uuid: gpu.used for gpu in gpus if gpu.used is not None}
 
     def note(self) -> None:
         self._oom_kills.append(oom_kills())
