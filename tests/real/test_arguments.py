@@ -17,7 +17,7 @@ from vguard.launch.table import spellings
 from vguard.model.launch import Change
 from vguard.model.version import NEWEST, parse_version
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("arguments")]  # they share one vLLM
 
 PROGRAMS = {True: ["vllm", "serve"], False: ["python", "-m", "vllm.entrypoints.openai.api_server"]}
 SAMPLES = {"int": "8", "size": "2K", "length": "2k", "float": "0.25", "text": "word", "json": '{"a": 1}'}

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.real
 KEY = "Zq7xplantedkey"
 
 
+@pytest.mark.thorough
 def test_as_pid_1_without_root_on_a_read_only_root(real, real_guard, tmp_path):
     wrap = sandbox(tmp_path, "--ro-bind", real.home, real.home)
     env = {**NO_HOME, **real.QUICK, "HOME": tmp_path, "USER": "vllm"}

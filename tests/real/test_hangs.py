@@ -103,12 +103,14 @@ def test_saturated_without_metrics(real_guard, real):
     assert running.said("a full queue looks like a hang")
 
 
+@pytest.mark.thorough
 def test_an_embedding_model_is_asked_on_its_own_route(real_guard, real):
     running = serve(real_guard, real, real.smol, "--runner", "pooling", options=("--hang-timeout", "10"))
     running.wait_until(lambda: 'POST /v1/embeddings HTTP/1.1" 200' in running.stdout, "the request")
     assert running.status()["hangs_unseen"] is None
 
 
+@pytest.mark.thorough
 def test_one_data_parallel_engine_stops_while_the_other_works(real_guard, real):
     real_guard.env["VLLM_CPU_SIM_MULTI_NUMA"] = "0"  # set at all, it lets two engines share one NUMA node
     running = serve(real_guard, real, real.gpt2, "-dp", "2", "--api-server-count", "1")

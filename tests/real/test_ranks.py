@@ -69,6 +69,7 @@ def test_killing_either_rank_of_multi_node_mp_brings_the_pair_back(real, real_gu
     assert (leader.stop(), follower.stop()) == (0, 0)
 
 
+@pytest.mark.thorough
 def test_killing_a_headless_data_parallel_engine_brings_the_pair_back(real, real_guard):
     both = ["-dp", 2, "-dpl", 1, "--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", free_port()]
     leader, follower = start_pair(real, real_guard, both, ["--api-server-count", 1], ["--data-parallel-start-rank", 1])

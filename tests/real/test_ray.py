@@ -189,6 +189,7 @@ def test_tokens_and_records_are_reported_as_what_they_are(real, new_cluster):
     assert "may be stale" in obstacle(real, recorded).text
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("version", ["0", "1"], ids=["first autoscaler", "second autoscaler"])
 def test_a_cluster_with_an_autoscaler_is_not_waited_for(real, new_cluster, version):
     cluster = new_cluster(f"grow{version}", RAY_enable_autoscaler_v2=version, PYTHONPATH=str(Path(__file__).parent))

@@ -10,7 +10,7 @@ from tests.support import wait_for
 from tests.support.guard import Guard
 from tests.support.real import START_TIMEOUT, titled
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("shield")]  # they share one vLLM
 
 KEY = "sesame-1234"
 TOKENS = 48

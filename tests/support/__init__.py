@@ -1,5 +1,6 @@
 """Small tools that many tests share."""
 
+import itertools
 import os
 import socket
 import time
@@ -11,7 +12,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 # Below the range that the kernel hands out, and a block for each test process, so that no two tests race for a port.
-_ports = iter(range(10000 + os.getpid() % 110 * 200, 32768))
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.cycle(range(first := 10000 + _WORKER % 20 * 1100, first + 1100))
 
 
 def wait_for(condition, what, timeout=60):
