@@ -11,9 +11,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# Below the range that the kernel hands out, and a block for each test process, so that no two tests race for a port.
-_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_ports = itertools.cycle(range(first := 10000 + _WORKER % 20 * 1100, first + 1100))
+# Between Ray's ports and the kernel's, with a block for each worker, so that no two tests race for a port.
+_FIRST = 20000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 12 * 1000
+_ports = (_FIRST + number % 1000 for number in itertools.count(os.getpid() * 101))
 
 
 def wait_for(condition, what, timeout=60):
