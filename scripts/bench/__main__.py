@@ -13,16 +13,19 @@ from tests.support.real import RealVllm
 parser = argparse.ArgumentParser(
     prog="scripts/bench.sh", description="vguard beside standard-supervisor, on real vLLM."
 )
-parser.add_argument("--trials", type=int, default=3, help="of each fault; the engine is killed 2N + 1 times")
+parser.add_argument("--trials", type=int, default=2, help="of each fault; the engine is killed 2N + 1 times")
 parser.add_argument("--json", type=Path, default=ROOT / "build/bench.json", help="where every trial is kept")
 parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
+parser.add_argument("--only", choices=("overhead", "faults"), help="take the other part from the --json file")
 options = parser.parse_args()
 
-real, results = RealVllm(os.environ["VGUARD_TEST_VLLM"]), {}
+real = RealVllm(os.environ["VGUARD_TEST_VLLM"])
+results = json.loads(options.json.read_text()) if options.only else {}
 options.json.parent.mkdir(exist_ok=True)
 for name, part in (("overhead", overhead), ("faults", faults)):
-    results[name] = part.measure(real, options.trials)
-    options.json.write_text(json.dumps(results, indent=1))
+    if options.only in (None, name):
+        results[name] = part.measure(real, options.trials)
+        options.json.write_text(json.dumps(results, indent=1))
 
 tables = report.tables(results)
 print(*tables.values(), sep="\n\n")

@@ -12,7 +12,7 @@ from tests.nvml import Driver, build_library
 from tests.support.guard import VGUARD
 
 IDLE_SECONDS = 60
-WINDOW = 4.0
+WINDOW = 3.0
 LOG = (
     b'(APIServer pid=7) INFO:     192.0.2.7:50100 - "POST /v1/chat/completions HTTP/1.1" 200 OK\n'
     * 20
@@ -32,12 +32,14 @@ def proportional_memory(pid):
 
 
 def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+    """From each process's CPU clock, which is far finer than the ticks in /proc."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
 def requests_per_second(server):
     load = Load(server.url, clients=4, pause=0, tokens=8)
     time.sleep(WINDOW)
+    until(lambda: len(load.results) >= 8, 60)
     results = list(load.results)
     load.stop()
     # The four run in step, so whole batches are timed.
@@ -47,7 +49,7 @@ def requests_per_second(server):
 
 def output_speed(folder):
     path = folder / "log"
-    path.write_bytes(LOG * (500 * 10**6 // len(LOG)))
+    path.write_bytes(LOG * (10**9 // len(LOG)))
 
     def seconds(command):
         began = now()
@@ -57,7 +59,7 @@ def output_speed(folder):
     guard = [VGUARD, "--state-dir", folder, "--max-restarts", "0", "run", "--", "cat", path]
     pipe = ["sh", "-c", 'cat "$0" | cat', path]
     size = path.stat().st_size / 1e6
-    return {"output": [size / seconds(guard) for _ in range(3)], "pipe": [size / seconds(pipe) for _ in range(3)]}
+    return {"output": [size / seconds(guard) for _ in range(2)], "pipe": [size / seconds(pipe) for _ in range(3)]}
 
 
 def measure(real, trials):
@@ -91,11 +93,15 @@ def measure(real, trials):
             for server in servers:
                 requests_per_second(server)
             everything = guarded.tree()
-            before, all_before, results["throughput"] = cpu_seconds(ours), cpu_seconds(everything), []
-            for _ in range(4 * trials):
-                first, second, third, fourth = map(requests_per_second, (bare, guarded, guarded, bare))
-                results["throughput"].append((second + third) / (first + fourth))
-            results["cpu share"] = (cpu_seconds(ours) - before) / (cpu_seconds(everything) - all_before)
+            results["throughput"], our_cpu, all_cpu = [], 0, 0
+            for _ in range(5 * trials):
+                first = requests_per_second(bare)
+                before, all_before = cpu_seconds(ours), cpu_seconds(everything)
+                second, third = requests_per_second(guarded), requests_per_second(guarded)
+                our_cpu += cpu_seconds(ours) - before
+                all_cpu += cpu_seconds(everything) - all_before
+                results["throughput"].append((second + third) / (first + requests_per_second(bare)))
+            results["cpu share"] = our_cpu / all_cpu
 
             servers.append(peer := Server(PEER, real, words))
             peer.wait_until_ready()

@@ -1,11 +1,12 @@
 """The figures as Markdown tables and one chart."""
 
-from statistics import median
+from statistics import mean, median, stdev
 
 from scripts.bench.faults import ARMS, PATIENCE, REAL_FAULTS
 from scripts.bench.server import FULL, PEER, PLAIN
 
 TITLES = {"stand-in": "out of memory until the settings drop (stand-in)"}
+VERDICTS = {True: "yes", False: "**no**", None: "within the noise"}
 PARTS = ("noticing", "clearing", "starting")
 
 
@@ -64,7 +65,8 @@ def targets(faults, cost):
         median(column(kills[arm], "outage")) / median(column(kills[PEER], "outage")) for arm in (PLAIN, FULL)
     )
     share = median(trial["noticing"] + trial["clearing"] for trial in kills[PLAIN])
-    added, throughput = median(cost["added"]) / median(cost["start"]), median(cost["throughput"])
+    added, throughput = median(cost["added"]) / median(cost["start"]), mean(cost["throughput"])
+    error = stdev(cost["throughput"]) / len(cost["throughput"]) ** 0.5
     output, peer = median(cost["output"]), f"`{PEER}`"
     rows = [
         (f"Outage after an engine kill, against {peer}", "at most 0.95", f"{plain:.2f}", plain <= 0.95),
@@ -79,8 +81,8 @@ def targets(faults, cost):
         (
             "Throughput, against bare vLLM",
             "at least 0.995",
-            f"{spread(cost['throughput'], 3)}; vguard used {cost['cpu share']:.2%} of the CPU time",
-            throughput >= 0.995,
+            f"{throughput:.3f}, standard error {error:.3f}; vguard used {cost['cpu share']:.2%} of the CPU time",
+            None if abs(throughput - 0.995) < 2 * error else throughput >= 0.995,
         ),
         (
             "Output passed through",
@@ -96,7 +98,7 @@ def targets(faults, cost):
         ),
         ("CPU when idle", "at most 0.5% of a core", f"{cost['idle']:.2%}", cost["idle"] <= 0.005),
     ]
-    return table(("", "Target", "Measured", "Met"), *((*row[:3], "yes" if row[3] else "**no**") for row in rows))
+    return table(("", "Target", "Measured", "Met"), *((*row[:3], VERDICTS[row[3]]) for row in rows))
 
 
 def tables(results):

@@ -41,6 +41,14 @@ _HANG_SECONDS = 330  # of requests coming and going after the last throughput li
 _DAY = 86400
 
 
+def _count_if_all_traffic(text: str) -> int:
+    """The number of lines, if they are only the access log and throughput lines, as by default; else 0."""
+    if any(word in text for word in (_REQUEST, "Error:", _OUTPUT, _DETAILS)):
+        return 0
+    count = text.count("\n")
+    return count if text.count(_ACCESS) + text.count(_STATS) == count else 0
+
+
 class LogScanner:
     """Not thread-safe."""
 
@@ -138,6 +146,10 @@ class LogScanner:
             text = text.replace("\xc2\xa0", " ")  # no-break spaces, in a log copied from a web page
         if "\r" in text:
             text = text.replace("\r\n", "\n")
+        if "\r" not in text and (count := _count_if_all_traffic(text)):
+            self._read_traffic([text[:-1]], self._number, 1)
+            self._number += count
+            return
         lines = text.split("\n")
         if "\r" in text:
             for offset, line in enumerate(lines):

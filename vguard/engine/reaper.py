@@ -5,6 +5,7 @@ import contextlib
 import os
 
 from vguard.engine import procfs
+from vguard.engine.beat import to_next_beat
 
 # Children that vguard started itself are waited for by whoever started them, who wants the status.
 OWNERS_TURN = 1.0
@@ -19,7 +20,7 @@ async def reap_orphans() -> None:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
         waiting = zombies
-        await asyncio.sleep(OWNERS_TURN)
+        await asyncio.sleep(to_next_beat(OWNERS_TURN))
 
 
 def _zombies() -> set[tuple[int, int]]:

@@ -9,6 +9,15 @@ import os
 from vguard.engine.procfs import all_pids
 
 FOLDER = "/dev/shm"
+LOOKS = 3  # a new file that none of our processes has used after this many is somebody else's
+
+
+def _last_change() -> tuple[int, int]:
+    try:
+        folder = os.stat(FOLDER)
+    except OSError:
+        return 0, 0
+    return folder.st_mtime_ns, folder.st_size
 
 
 def _listing() -> dict[int, str]:
@@ -46,14 +55,20 @@ class ShmFiles:
         self.before = set(_listing() if before is None else before)
         self.ours: dict[int, str] = {}
         self._looks: dict[int, int] = {}
+        self._noted = (0, 0)
+
+    def has_news(self) -> bool:
+        """Whether `note` could learn anything: a file has come or gone since, or one is still in doubt."""
+        return _last_change() != self._noted or any(looks < LOOKS for looks in self._looks.values())
 
     def note(self, pids: list[int], *, thorough: bool = False) -> None:
         """Learn which new files these processes use. Cheap while there is no file that is still in doubt."""
+        self._noted = _last_change()
         files = {inode: name for inode, name in _listing().items() if _could_be_scratch(name)}
         self.ours = {inode: name for inode, name in self.ours.items() if files.get(inode) == name}
         doubtful = files.keys() - self.before - self.ours.keys()
         self._looks = {inode: self._looks.get(inode, 0) + 1 for inode in doubtful}
-        if any(thorough or looks <= 3 for looks in self._looks.values()):
+        if any(thorough or looks <= LOOKS for looks in self._looks.values()):
             for pid in pids:
                 self.ours = self.ours | {inode: files[inode] for inode in doubtful & _used_by(pid)}
 

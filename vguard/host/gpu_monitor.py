@@ -23,7 +23,7 @@ _XID_SURVIVED_AFTER = 60.0
 class GpuMonitor:
     """No method or attribute blocks. Where it is not known which GPUs vLLM uses, all visible ones are sampled."""
 
-    def __init__(self, launch: Launch, interval: float = 2.0, patience: float = 10.0) -> None:
+    def __init__(self, launch: Launch, interval: float = 5.0, patience: float = 10.0) -> None:
         self.readings: tuple[Reading, ...] = ()  # empty while there is trouble: old figures would mislead
         self.sampled_at = 0.0  # monotonic time at which the latest sample was asked for
         self.trouble: str | None = None  # completes "the GPUs cannot be seen: ..."

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 PROC = Path("/proc/self")
@@ -34,6 +35,7 @@ def memory_limit(proc: Path = PROC) -> int | None:
     return min((int(text) for text in texts if text.isdecimal() and int(text) < _UNLIMITED), default=None)
 
 
+@cache  # read every second, and a process stays in its cgroup
 def _cgroups(proc: Path) -> list[Path]:
     """The folder of this process's memory cgroup, then its visible parents."""
     paths = {}

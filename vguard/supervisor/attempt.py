@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from vguard.engine.beat import to_next_beat
 from vguard.engine.engine import Engine
 from vguard.host.gpu_monitor import GpuMonitor
 from vguard.host.obstacles import stale_socket
@@ -74,11 +75,12 @@ class Attempt:
 
     async def _take_notes(self) -> None:
         while True:
-            await asyncio.sleep(1)
+            await asyncio.sleep(to_next_beat(1))
             self.witness.note()
-            pids = await self.engine.note_files()
             if not self.engine.has_served:
-                self.pids.update(pids)
+                self.pids.update(await self.engine.note_files())
+            elif self.engine.tree.shm.has_news():
+                await self.engine.note_files()
 
     async def _watch_health(self) -> None:
         from vguard.supervisor.health_watch import until_dead, until_serving

@@ -11,6 +11,7 @@ from vguard.engine.health import Health
 
 CALM_INTERVAL = 5.0  # each probe is a line in vLLM's access log
 FAILING_INTERVAL = 1.0
+JITTER = 0.04  # a probe that is a second after the last may be answered a little sooner
 ALERT_INTERVAL = 0.05
 ALERT_FOR = 2.0  # after a lost process
 RECENT = 30.0  # from a worker's death to the API server's knowing of it
@@ -47,6 +48,6 @@ class DeathJudge:
             self._failures = 0
         if health not in (Health.FAILING, Health.REFUSED):
             return False
-        if not self._failures or now - self._failed_at >= FAILING_INTERVAL:
+        if not self._failures or now - self._failed_at >= FAILING_INTERVAL - JITTER:
             self._failures, self._failed_at = self._failures + 1, now
         return self._failures >= FAILURES_FOR_DEATH or now - min(self._lost_at, self._alarmed_at) < RECENT

@@ -3,10 +3,11 @@
 import asyncio
 import time
 
+from vguard.engine.beat import to_next_beat
 from vguard.supervisor.gpu_policy import GpuWarnings
 from vguard.supervisor.watch import Watch
 
-_TICK = 0.5
+_TICK = 2.0
 
 
 async def watch_gpus(watch: Watch) -> None:
@@ -29,4 +30,4 @@ async def watch_gpus(watch: Watch) -> None:
             lines += warnings.of_readings(watch.clock(), monitor.readings, tree)
         for line in lines:
             watch.say(f"warning: {line}")
-        await asyncio.sleep(_TICK)
+        await asyncio.sleep(to_next_beat(_TICK))

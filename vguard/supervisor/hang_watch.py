@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from vguard.engine import snapshot
+from vguard.engine.beat import to_next_beat
 from vguard.engine.metrics import scrape
 from vguard.engine.threads import in_thread
 from vguard.engine.token_probe import TokenProbe
@@ -70,7 +71,9 @@ class _HangWatcher:
         try:
             while True:
                 self._turn()
-                await asyncio.wait(self._jobs.values(), timeout=self._tick, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(
+                    self._jobs.values(), timeout=to_next_beat(self._tick), return_when=asyncio.FIRST_COMPLETED
+                )
                 for name in [name for name, job in self._jobs.items() if job.done()]:
                     self._jobs.pop(name).result()
         finally:
@@ -122,7 +125,8 @@ class _HangWatcher:
             looks = await in_thread(partial(snapshot.look_at, self._engine.processes()))
             self._stopped, self._compiling = snapshot.stopped_process(looks), snapshot.is_compiling(before, looks)
             before = looks
-            await asyncio.sleep(self._tick)
+            # The look is costly, and a stopped process has to stay so for a whole limit anyway.
+            await asyncio.sleep(to_next_beat(self._tick * (1 if self._stopped or self._tick < 1 else 3)))
 
     async def _scrape(self) -> None:
         samples = await scrape(self._engine.client, self._limits.scrape_timeout)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from vguard.engine.address import address_of
+from vguard.engine.beat import to_next_beat
 from vguard.engine.health import Health, ask_health
 from vguard.supervisor.death_policy import DeathJudge
 from vguard.supervisor.watch import Watch
@@ -52,7 +53,7 @@ async def until_dead(watch: Watch) -> str:
     with _losses([process.pid for process in engine.processes()]) as lost:
         while True:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(lost.wait(), judge.pause(time.monotonic()))
+                await asyncio.wait_for(lost.wait(), to_next_beat(judge.pause(time.monotonic())))
             judge.saw(time.monotonic(), engine.log.alarms, lost.is_set())
             lost.clear()
             if judge.is_due(time.monotonic()):

@@ -26,6 +26,7 @@ from vguard.supervisor.state import State, Step
 
 RECENT = 5
 CLOSE_PATIENCE = 4.0
+SAVE_INTERVAL = 5.0  # of a status that has not changed: saving it also retries what failed, and mends the folder
 
 
 def _as_typed(launch: Launch) -> Launch:
@@ -52,7 +53,7 @@ class Journal:
         self._causes: Counter[str] = Counter()
         self._restart_cause = "requested"
         self._down_since: float | None = None
-        self._past_outages = 0.0
+        self._past_outages = self._saved_at = 0.0
         self._last_id = max(self._incidents, default="")
         # By key, so that a state folder that does not answer holds up one write of each kind and no more.
         self._writes: dict[str, Callable[[], None]] = {}
@@ -147,7 +148,9 @@ class Journal:
             incidents=tuple(self._incidents.values())[-RECENT:],
             outage_seconds=self._past_outages + (0 if self._down_since is None else now - self._down_since),
         )
-        self._write("status", partial(self.store.save_status, self._status))
+        if self._status != before or now - self._saved_at >= SAVE_INTERVAL:
+            self._saved_at = now
+            self._write("status", partial(self.store.save_status, self._status))
         for reporter in self._reporters:
             with self.surviving(type(reporter).__name__):
                 reporter.show(self._status)

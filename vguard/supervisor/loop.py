@@ -10,6 +10,7 @@ import time
 from collections import deque
 from functools import partial
 
+from vguard.engine.beat import to_next_beat
 from vguard.engine.engine import Engine
 from vguard.engine.outlet import Outlets
 from vguard.engine.reaper import reap_orphans
@@ -94,8 +95,8 @@ class Supervisor:
         await self._journal.start_reporters()
         while self._state.step is not Step.ENDED:
             if not self._events:
-                due = self._state.due
-                timer = loop.call_later(TICK if due is None else min(TICK, due - time.monotonic()), self._woken.set)
+                due, pause = self._state.due, to_next_beat(TICK)
+                timer = loop.call_later(pause if due is None else min(pause, due - time.monotonic()), self._woken.set)
                 self._woken.clear()
                 await self._woken.wait()
                 timer.cancel()
