@@ -1,10 +1,13 @@
 """How long each fault keeps clients from an answer, under each supervisor."""
 
+import contextlib
 import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import psutil
 
 from scripts.bench.server import FULL, PEER, PLAIN, Load, Server, born, now, until
 from tests.standin.endings import GPU_OOM
@@ -14,7 +17,7 @@ from tests.support import is_running
 ARMS = (PEER, PLAIN, FULL)
 IN_FLIGHT = 0.5  # an answer this soon after the fault was already on its way
 # How long a supervisor is given before it counts as not recovering: well beyond the slowest that does.
-PATIENCE = {"engine frozen": 60, "hopeless": 30, "stand-in": 30}
+PATIENCE = {"engine frozen": 70, "hopeless": 30, "stand-in": 30}
 REAL_FAULTS = {
     "engine killed": ("EngineCore", signal.SIGKILL),
     "API server killed": ("api", signal.SIGKILL),
@@ -34,7 +37,8 @@ def strike(server, fault):
     trial = {"outage": back and back - at, "failed": load.failures(), "left": sum(map(is_running, old))}
     if not back:  # the clients still wait; the supervisor is helped out for the next trial
         trial["failed"] += 4
-        victim.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            victim.kill()
     elif server.arm != PEER:
         noticed = server.said("vguard: vLLM ", since=at)
         spawned = server.said("from the standby", since=at) or born(server.find("api").pid)

@@ -53,7 +53,9 @@ def output_speed(folder):
 
     def seconds(command):
         began = now()
-        subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=False)
+        ran = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+        if ran.returncode and b"vLLM exited with status 0" not in ran.stderr:  # to vguard, any exit is a failure
+            raise SystemExit(ran.stderr.decode())
         return now() - began
 
     guard = [VGUARD, "--state-dir", folder, "--max-restarts", "0", "run", "--", "cat", path]

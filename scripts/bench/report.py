@@ -11,6 +11,8 @@ PARTS = ("noticing", "clearing", "starting")
 
 
 def spread(values, digits=1):
+    if not values:
+        return ""
     low, high = (f"{value:.{digits}f}" for value in (min(values), max(values)))
     return f"{median(values):.{digits}f}" + (f" ({low} to {high})" if low != high else "")
 
@@ -61,6 +63,8 @@ def parts(faults):
 
 def targets(faults, cost):
     kills = faults["engine killed"]
+    if failed := [arm for arm, trials in kills.items() if not all(trial["outage"] for trial in trials)]:
+        return f"Not every engine kill was recovered from, under {', '.join(failed)}."
     plain, full = (
         median(column(kills[arm], "outage")) / median(column(kills[PEER], "outage")) for arm in (PLAIN, FULL)
     )
@@ -122,7 +126,7 @@ def draw(faults, path):
     for offset, (arm, colour) in enumerate(zip(ARMS, ("#999999", "#2166ac", "#1b9e77"), strict=True)):
         for row, fault in enumerate(REAL_FAULTS):
             values, place = column(faults[fault][arm], "outage"), row + (offset - 1) * 0.27
-            length = median(values) if values else PATIENCE[fault]
+            length = median(values) if values else PATIENCE.get(fault, 120)
             bar = axes.barh(place, length, 0.25, color=colour, hatch="" if values else "//", label="" if row else arm)
             axes.bar_label(bar, [f"{length:.1f}" if values else "no recovery"], padding=3, fontsize=9)
     axes.set_yticks(range(len(REAL_FAULTS)), list(REAL_FAULTS))

@@ -11,7 +11,7 @@ from vguard.store import control
 @click.command("restart")
 @click.pass_obj
 def command(settings: Settings) -> None:
-    """Restart an instance's vLLM. Requests in flight are cut.
+    """Restart an instance's vLLM. Without --shield, requests in flight are cut.
 
     For the instance's owner and root. It returns at once; `vguard status` shows when vLLM serves again.
     """

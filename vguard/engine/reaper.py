@@ -20,7 +20,7 @@ async def reap_orphans() -> None:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
         waiting = zombies
-        await asyncio.sleep(to_next_beat(OWNERS_TURN))
+        await asyncio.sleep(OWNERS_TURN if waiting else to_next_beat(OWNERS_TURN))
 
 
 def _zombies() -> set[tuple[int, int]]:

@@ -65,7 +65,9 @@ class Supervisor:
         self._inquest = Inquest(policy, facts.model, gate, self._shield, journal)
         self._standby = standby
         self._attempt: Attempt | None = None
-        self._last_seen, self._has_looked = facts.used_gpus, False  # the GPUs before the next start
+        self._last_seen = facts.used_gpus  # the GPUs before the next start
+        # Preflight has only just read them, while the monitor is still starting. Off CUDA there is nothing to read.
+        self._is_fresh = bool(facts.used_gpus) or facts.platform != "cuda"
         self._last_witness: Witness | None = None  # of the last start, if it served
         self._progressed_at = time.time()
         self._first_stop: tuple[int, float] | None = None  # the signal, and when it came
@@ -174,9 +176,9 @@ class Supervisor:
             uds = endpoint(launch).uds
             if not self._policy.observes and remove_stale_socket(uds):
                 self._say(f"removed the stale socket {uds}")
-            if self._has_looked:  # preflight has only just read them, and the monitor is still starting
+            if not self._is_fresh:
                 self._last_seen = await fresh_gpus(self._gpus)
-            gpus, self._has_looked = self._last_seen, True
+            gpus, self._is_fresh = self._last_seen, False
             obstacle = self._last_witness.unreleased(gpus) if self._last_witness else None
             look = partial(self._gate.obstacle, launch, gpus, self._state.history.has_served, self._shield.owns_port)
             obstacle = obstacle or await in_thread(look)
