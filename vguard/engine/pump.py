@@ -1,5 +1,7 @@
 """Copies one start's output to the outlets, and shows it to the log scanner on the way."""
 
+import contextlib
+import fcntl
 import os
 import threading
 import time
@@ -8,7 +10,7 @@ from collections.abc import Callable
 from vguard.engine.outlet import Outlet, Outlets
 from vguard.model.failure import Cause, Diagnosis, Figures, Scene
 
-CHUNK = 2**18
+CHUNK = 2**18  # also the size of the pipes: each chunk costs a hand-over between threads
 NEARLY_FULL_PIPE = 2**15
 LAST_WORDS = 2 * 2**20  # more than a pipe holds
 
@@ -87,6 +89,9 @@ class Pump:
         self._threads: list[threading.Thread] = []
         # Where stdout and stderr are one file, one pipe keeps their order.
         self._pipes = {outlet: os.pipe() for outlet in dict.fromkeys((outlets.out, outlets.err))}
+        for reader, _ in self._pipes.values():
+            with contextlib.suppress(OSError):  # over the user's quota, the default size does too
+                fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, CHUNK)
         self.inlets = (self._pipes[outlets.out][1], self._pipes[outlets.err][1])
 
     def start(self, log: LiveLog) -> None:
