@@ -4,12 +4,15 @@
  * 100 * (GPU + 1) + slot. "fail.FUNCTION X" and "ID.fail.FUNCTION X" make a call return the error X, block for as
  * long as X is "hang", or crash if it is "crash". FUNCTION may be "*".
  */
+#include <libgen.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <unistd.h>
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
@@ -204,12 +207,25 @@ int nvmlDeviceRegisterEvents(device d, u64 kinds, void *set) {
 
 struct event { device device; u64 kind, data; unsigned gpu_instance, compute_instance; };
 
+/* Like the driver, sleep until something happens. Returns the milliseconds to count as waited. */
+static unsigned await_change(unsigned milliseconds) {
+    static int changes = -1;
+    char text[4096];
+    if (changes < 0 && getenv("NVML_STUB") && (changes = inotify_init1(IN_CLOEXEC)) >= 0) {
+        snprintf(text, sizeof text, "%s", getenv("NVML_STUB"));
+        inotify_add_watch(changes, dirname(text), IN_MOVED_TO);
+        return 0; /* look again: a change may have come just before */
+    }
+    struct pollfd watched = {changes, POLLIN, 0};
+    return poll(&watched, 1, milliseconds) > 0 && read(changes, text, sizeof text) > 0 ? 1 : milliseconds;
+}
+
 int nvmlEventSetWait_v2(void *set, struct event *out, unsigned milliseconds) {
     char value[TEXT];
     int gpu;
     if (set != registered) return INVALID;
     ENTER(NO_DEVICE);
-    for (unsigned waited = 0;; waited += 100) {
+    for (unsigned waited = 0;; waited += await_change(milliseconds - waited)) {
         for (unsigned n = next_xid; lookup(value, "xid.%u", n); n = next_xid) {
             sscanf(value, "%d %llu %u", &gpu, &out->data, &out->gpu_instance);
             out->device = HANDLE(gpu);
@@ -217,6 +233,5 @@ int nvmlEventSetWait_v2(void *set, struct event *out, unsigned milliseconds) {
             if (__sync_bool_compare_and_swap(&next_xid, n, n + 1) && registered[gpu]) return OK;
         }
         if (waited >= milliseconds) return TIMEOUT;
-        usleep(100000);
     }
 }

@@ -49,9 +49,9 @@ def test_one_failure_is_enough_only_beside_a_lost_process_and_a_fatal_line(alarm
     assert judge.is_dead(1 + later, health) == dead
 
 
-def test_a_calm_server_is_asked_every_five_seconds():
+def test_a_calm_server_is_asked_every_eight_seconds():
     judge = DeathJudge(0, 0)
-    assert [judge.is_due(now) for now in (4, 5)] == [False, True]
+    assert [judge.is_due(now) for now in (7, 8)] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,7 @@ _REQUESTS = ("num_requests_running", "num_requests_waiting")
 _SLEEP = "engine_sleep_state"
 
 # Not prometheus_client's parser: it would read the thousands of histogram lines too, and stop at one bad line.
-_SAMPLE = re.compile(
-    rf"^vllm[:_]({'|'.join((*_PROGRESS, *_REQUESTS, _SLEEP))})(?:\{{([^\n]*)\}})?[ \t]+(\S+)", re.MULTILINE
-)
+_SAMPLE = re.compile(rf"\nvllm[:_]({'|'.join((*_PROGRESS, *_REQUESTS, _SLEEP))})(?:\{{([^\n]*)\}})?[ \t]+(\S+)")
 _LABEL = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*)"')
 
 
@@ -37,7 +35,7 @@ class EngineSample:
 def parse_metrics(text: str) -> dict[str, EngineSample]:
     """By the `engine` label. Empty if there are no engine metrics, as under --disable-log-stats."""
     engines: dict[str, dict[str, float]] = {}
-    for name, label_text, number in _SAMPLE.findall(text):
+    for name, label_text, number in _SAMPLE.findall("\n" + text):
         labels = dict(_LABEL.findall(label_text))
         try:
             value = float(number)

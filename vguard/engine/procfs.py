@@ -10,7 +10,7 @@ PF_EXITING = 4
 
 
 class Entry:
-    __slots__ = ("born", "exiting", "name", "parent", "pid", "session", "zombie")
+    __slots__ = ("born", "exiting", "name", "parent", "pid", "session", "stopped", "zombie")
 
     def __init__(self, pid: int, stat: bytes) -> None:
         # The name may hold spaces and brackets; the fields follow the last closing one.
@@ -18,6 +18,7 @@ class Entry:
         fields = tail.split()
         self.pid = pid
         self.name = head.partition(b"(")[2].decode(errors="replace")
+        self.stopped = fields[0] == b"T"
         self.zombie = fields[0] == b"Z"
         self.parent = int(fields[1])
         self.session = int(fields[3])
@@ -49,6 +50,10 @@ class Family:
         self.session = session
         self.born = members or {}  # start time by pid: a pid alone may have been reused
         self._strangers: set[int] = set()
+
+    def any_stopped(self) -> bool:
+        """Of the members that the last scan found. Far cheaper than another scan."""
+        return any(entry and entry.stopped for entry in map(look, self.born))
 
     def scan(self, *, thorough: bool = False) -> list[Entry]:
         """The members, oldest first. A stranger never becomes one, so only a thorough scan reads those again."""

@@ -150,6 +150,9 @@ class Tree:
         """Oldest first. A zombie counts: its other threads may still hold a GPU."""
         return self._family.scan(thorough=thorough)
 
+    def any_stopped(self) -> bool:
+        return self._family.any_stopped()
+
     def send(self, number: int, *, everyone: bool) -> None:
         self._keeper.send_signal(signal.SIGCONT)  # stopped, it would reap nobody
         for entry in self.members(thorough=True):

@@ -9,7 +9,7 @@ import math
 
 from vguard.engine.health import Health
 
-CALM_INTERVAL = 5.0  # each probe is a line in vLLM's access log
+CALM_INTERVAL = 8.0  # a death nearly always shows sooner, and each probe is a line in vLLM's access log
 FAILING_INTERVAL = 1.0
 JITTER = 0.04  # a probe that is a second after the last may be answered a little sooner
 ALERT_INTERVAL = 0.05

@@ -14,6 +14,8 @@ async def watch_gpus(watch: Watch) -> None:
     monitor, warnings = watch.gpus, GpuWarnings()
     # A sample from before vLLM served would make the rest of its start look like growth.
     judged = time.monotonic()
+    placed: set[int] | None = None
+    tree: set[int] = set()
     monitor.refresh()
     while True:
         trouble = monitor.trouble
@@ -26,7 +28,9 @@ async def watch_gpus(watch: Watch) -> None:
         lines = warnings.of_xids(watch.clock(), monitor.take_news())
         if monitor.sampled_at > judged:
             judged = monitor.sampled_at
-            tree = {process.pid for process in watch.engine.processes()}
+            # The tree is scanned again only when the GPUs show a process that has not been placed yet.
+            if (users := {process.pid for gpu in monitor.gpus for process in gpu.processes}) != placed:
+                placed, tree = users, {process.pid for process in watch.engine.processes()}
             lines += warnings.of_readings(watch.clock(), monitor.readings, tree)
         for line in lines:
             watch.say(f"warning: {line}")

@@ -128,6 +128,10 @@ class HangJudge:
         self._completed = 0
 
     @property
+    def is_stalled(self) -> bool:
+        return self._stall is not None
+
+    @property
     def is_stuck(self) -> bool:
         return self._stall is not None and self._stall.reported
 

@@ -122,11 +122,12 @@ class _HangWatcher:
     async def _follow_processes(self) -> None:
         before: list[snapshot.Look] = []
         while True:
-            looks = await in_thread(partial(snapshot.look_at, self._engine.processes()))
-            self._stopped, self._compiling = snapshot.stopped_process(looks), snapshot.is_compiling(before, looks)
-            before = looks
-            # The look is costly, and a stopped process has to stay so for a whole limit anyway.
-            await asyncio.sleep(to_next_beat(self._tick * (1 if self._stopped or self._tick < 1 else 3)))
+            # The full look is costly, and tells nothing of use about an engine that works.
+            if self._stopped or self._compiling or self._judge.is_stalled or self._engine.tree.any_stopped():
+                looks = await in_thread(partial(snapshot.look_at, self._engine.processes()))
+                self._stopped, self._compiling = snapshot.stopped_process(looks), snapshot.is_compiling(before, looks)
+                before = looks
+            await asyncio.sleep(to_next_beat(self._tick * (1 if self._stopped or self._tick < 1 else 2)))
 
     async def _scrape(self) -> None:
         samples = await scrape(self._engine.client, self._limits.scrape_timeout)
