@@ -1,12 +1,16 @@
 """vLLM's output arrives as it was written."""
 
+import filecmp
 import hashlib
 import os
 import subprocess
 from pathlib import Path
+from random import Random
 
 import psutil
+import pytest
 
+from tests.diagnosis.logs import OOM, SERVING, as_bytes, crash
 from tests.standin.endings import GPU_OOM
 from tests.support import wait_for
 
@@ -38,6 +42,22 @@ def test_odd_bytes_and_a_huge_line_arrive_unchanged_in_bounded_memory(guard, sta
     assert b"\n".join(line for line in lines if not line.startswith(b"vguard:")) == ODD * 1000
     running.out_path.write_bytes(b"")
     (standin.home / "pour-1").unlink()
+
+
+@pytest.mark.parametrize("after", [0, 4], ids=["at its end", "in its middle"])
+def test_a_flood_too_quick_to_scan_arrives_whole_and_a_crash_in_it_is_named(guard, tmp_path, after):
+    # No two lines are alike, so each would have to be parsed.
+    letters = (b"ghijklmnopqrstuvwxyz " * 4)[:63] * 4 + b"\n" * 4
+    flood, last_words = Random(1).randbytes(5 * 10**6).translate(letters) + b"\n", as_bytes(crash(OOM))
+    log = tmp_path / "log"
+    log.write_bytes(as_bytes(SERVING) + flood * 4 + last_words + flood * after)
+    running = guard.start("--max-restarts", "0", "run", "--", "cat", log)
+    running.wait()
+    assert running.said("cause: gpu_oom")
+    assert len(running.said("logs faster than can be read")) == 1
+    assert filecmp.cmp(log, running.out_path, shallow=False)
+    running.out_path.write_bytes(b"")
+    log.unlink()
 
 
 def test_one_file_for_both_streams_keeps_their_order(guard):

@@ -105,6 +105,14 @@ class LogScanner:
             partial += block[end:]
             self._partial[stream] = partial if len(partial) <= 2 * _KEPT else partial[:_KEPT] + partial[-_KEPT:]
 
+    def skip(self, chunk: bytes, stream: int = 0) -> None:
+        """Instead of `feed`: only the lines are counted."""
+        self._number += chunk.count(b"\n")
+        end = chunk.rfind(b"\n") + 1
+        # The head of the line that goes on tells whose it is, and a prompt must not pass for vLLM's own words.
+        partial = (b"" if end else self._partial.get(stream, b"")) + chunk[end : end + _KEPT]
+        self._partial[stream] = partial[:_KEPT]
+
     def finish(self) -> None:
         """Reads the last lines, which had no newline."""
         for stream, partial in list(self._partial.items()):
@@ -147,7 +155,7 @@ class LogScanner:
         if "\r" in text:
             text = text.replace("\r\n", "\n")
         if "\r" not in text and (count := _count_if_all_traffic(text)):
-            self._read_traffic([text[:-1]], self._number, 1)
+            self._count_traffic(text, self._number, 1)
             self._number += count
             return
         lines = text.split("\n")
@@ -203,6 +211,10 @@ class LogScanner:
         if _REQUEST in text or _OUTPUT in text or _DETAILS in text:  # prompts and answers can quote anything
             lines = [_ADDED if _REQUEST in line or _OUTPUT in line or _DETAILS in line else line for line in lines]
             text = "\n".join(lines)
+        self._count_traffic(text, first, step)
+
+    def _count_traffic(self, text: str, first: int, step: int) -> None:
+        """`text` holds no prompt and no answer."""
         if _STATS in text:
             self._start.saw_traffic()
             self._read_stats(text, first, step)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from vguard.engine.live_log import LiveLog
 from vguard.engine.outlet import Outlets
-from vguard.engine.pump import LiveLog, Pump
+from vguard.engine.pump import Pump
 from vguard.engine.threads import in_thread
 from vguard.engine.tree import Tree
 from vguard.launch.edit import command_line, environment

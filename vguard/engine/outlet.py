@@ -21,7 +21,6 @@ class Outlet:
         self._lines_due = 0.0
         self._mid_line = False
         self.written = 0
-        self.is_behind = False  # vLLM writes faster than vguard reads its log, and so may be waiting for vguard
         threading.Thread(target=self._run, name=f"outlet-{fd}", daemon=True).start()
 
     @property
@@ -106,7 +105,7 @@ class Outlets:
 
     @property
     def is_blocked(self) -> bool:
-        return any(outlet.is_full or outlet.is_behind for outlet in (self.out, self.err))
+        return self.out.is_full or self.err.is_full
 
     def flush(self, patience: float = 2.0, limit: float = 10.0) -> None:
         """Wait for the readers, while they take something every `patience` seconds."""

@@ -3,84 +3,16 @@
 import contextlib
 import fcntl
 import os
+import select
 import threading
-import time
-from collections.abc import Callable
 
+from vguard.engine.live_log import LiveLog
 from vguard.engine.outlet import Outlet, Outlets
-from vguard.model.failure import Cause, Diagnosis, Figures, Scene
 
 CHUNK = 2**18  # also the size of the pipes: each chunk costs a hand-over between threads
-NEARLY_FULL_PIPE = 2**15
+PILED_UP = 2**15  # half of a pipe of the default size
+QUIET_MS = 50
 LAST_WORDS = 2 * 2**20  # more than a pipe holds
-
-
-class LiveLog:
-    """The scanner, made safe for the pump's threads and the loop to share. Its faults never hold up the output."""
-
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        from vguard.diagnosis.scanner import LogScanner  # its patterns compile while vLLM is already starting
-
-        self._scanner = LogScanner(one_start=True)
-        self._lock = threading.Lock()
-        self._warn = warn
-        self._warned = False
-        self.bytes_seen = 0
-        self.last_output = time.monotonic()
-
-    def feed(self, chunk: bytes, stream: int) -> None:
-        with self._lock:
-            self.bytes_seen += len(chunk)
-            self.last_output = time.monotonic()
-            try:
-                self._scanner.feed(chunk, stream)
-            except Exception as error:
-                if not self._warned:
-                    self._warn(f"part of vLLM's log could not be read for diagnosis: {error!r}")
-                self._warned = True
-
-    def mark_serving(self) -> None:
-        with self._lock:
-            self._scanner.mark_serving()
-
-    def mark_alive(self) -> None:
-        with self._lock:
-            self._scanner.mark_alive()
-
-    def diagnose(self, scene: Scene, *, ended: bool) -> Diagnosis:
-        with self._lock:
-            try:
-                if ended:
-                    self._scanner.finish()
-                return self._scanner.diagnose(scene)
-            except Exception as error:
-                cause = Cause.HANG if scene.hang else Cause.SILENT_DEATH
-                return Diagnosis(cause, scene.phase, f"the log could not be read for a cause: {error!r}")
-
-    @property
-    def figures(self) -> Figures:
-        with self._lock:
-            return self._scanner.figures
-
-    @property
-    def stage(self) -> str | None:
-        return self._scanner.stage
-
-    @property
-    def is_up(self) -> bool:
-        return self._scanner.is_up
-
-    @property
-    def milestones(self) -> int:
-        return self._scanner.milestones
-
-    @property
-    def completed_requests(self) -> int:
-        return self._scanner.completed_requests
-
-    @property
-    def alarms(self) -> int:
-        return self._scanner.alarms
 
 
 class Pump:
@@ -120,13 +52,16 @@ class Pump:
 
     def _copy(self, reader: int, outlet: Outlet, log: LiveLog, stream: int) -> None:
         overdraft = LAST_WORDS
+        readable = select.poll()
+        readable.register(reader, select.POLLIN)
         with open(reader, "rb", buffering=0) as pipe:
             while chunk := pipe.read(CHUNK):
                 outlet.put(chunk)
-                outlet.is_behind = len(chunk) >= NEARLY_FULL_PIPE
-                log.feed(chunk, stream)
-                outlet.is_behind = False
+                log.feed(chunk, stream, had_piled_up=len(chunk) >= PILED_UP)
                 while not outlet.wait_for_room(0 if self._ending and overdraft > 0 else 0.1):
                     if self._ending and overdraft > 0:
                         overdraft -= len(chunk)
                         break
+                if log.is_behind(stream) and not readable.poll(QUIET_MS):
+                    while log.is_behind(stream) and not readable.poll(0):
+                        log.catch_up(stream)
