@@ -173,6 +173,12 @@ def test_no_limit_and_no_cgroup(tmp_path):
     assert memory_limit(cgroups(tmp_path, "4:memory:/\n", "2 1 0:2 / {} rw - cgroup cgroup rw,memory", files)) is None
 
 
+def test_a_cgroup_that_could_not_be_read_is_looked_for_again(tmp_path):
+    assert oom_kills(tmp_path) is None
+    cgroups(tmp_path, "0::/\n", "2 1 0:2 / {} rw - cgroup2 cgroup2 rw", {"memory.events": "oom_kill 2\n"})
+    assert oom_kills(tmp_path) == 2
+
+
 def test_a_read_that_never_returns_is_given_up(tmp_path):
     (tmp_path / "models--org--name/refs").mkdir(parents=True)
     stuck = tmp_path / "models--org--name/refs/main"

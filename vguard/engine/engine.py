@@ -13,8 +13,8 @@ import psutil
 from vguard.engine.live_log import LiveLog
 from vguard.engine.outlet import Outlets
 from vguard.engine.pump import Pump
-from vguard.engine.threads import in_thread
 from vguard.engine.tree import Tree
+from vguard.host.threads import in_thread
 from vguard.launch.edit import command_line, environment
 from vguard.launch.endpoint import endpoint
 from vguard.model.launch import Launch

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from vguard.engine.outlet import Outlets
 from vguard.engine.pump import Pump
-from vguard.engine.threads import in_thread
 from vguard.engine.tree import Tree
+from vguard.host.threads import in_thread
 from vguard.launch.command import is_python
 from vguard.launch.edit import command_line, environment
 from vguard.launch.install import Install

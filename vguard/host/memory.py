@@ -35,11 +35,18 @@ def memory_limit(proc: Path = PROC) -> int | None:
     return min((int(text) for text in texts if text.isdecimal() and int(text) < _UNLIMITED), default=None)
 
 
-@cache  # read every second, and a process stays in its cgroup
 def _cgroups(proc: Path) -> list[Path]:
     """The folder of this process's memory cgroup, then its visible parents."""
+    try:
+        return _find_cgroups(proc)
+    except OSError:
+        return []
+
+
+@cache  # asked every second, and a process stays in its cgroup. A read that fails is not remembered
+def _find_cgroups(proc: Path) -> list[Path]:
     paths = {}
-    for line in _read(proc / "cgroup").splitlines():
+    for line in (proc / "cgroup").read_text(errors="replace").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if "memory" in controllers.split(","):
             paths["cgroup"] = path
@@ -48,7 +55,7 @@ def _cgroups(proc: Path) -> list[Path]:
     kind = "cgroup" if "cgroup" in paths else "cgroup2"  # a host with both keeps memory in v1
     if kind not in paths:
         return []
-    for line in _read(proc / "mountinfo").splitlines():
+    for line in (proc / "mountinfo").read_text(errors="replace").splitlines():
         mount, _, filesystem = (part.split() for part in line.partition(" - "))
         if len(mount) < 5 or filesystem[:1] != [kind]:
             continue

@@ -12,7 +12,7 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal
 
 from vguard.model.documents import Document
 from vguard.store import places
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 Order = Literal["restart", "reset"]
 Handler = Callable[[Order], str]
-T = TypeVar("T")
 
 _TIMEOUT = 10.0
 _LARGEST_ANSWER = 2**20
@@ -39,7 +38,9 @@ class Declined(Exception):
 
 async def serve_control(store: "InstanceStore", handler: Handler) -> None:
     """Runs until cancelled. `handler` runs on the loop, and returns a line for the person who asked."""
-    import asyncio
+    import asyncio  # slow to import, and `vguard status` does without it
+
+    from vguard.host.threads import in_thread
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -55,32 +56,13 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
     path = store.folder / places.CONTROL
     while True:
         # The folder may be on a mount that hangs, so it is touched only from a thread.
-        listener, identity = await _off_loop(lambda: _listen(store.folder))
+        listener, identity = await in_thread(lambda: _listen(store.folder))
         server = await asyncio.start_server(answer, sock=listener, limit=64)
         try:
-            while identity is None or await _off_loop(lambda: _identity(path)) == identity:
+            while identity is None or await in_thread(lambda: _identity(path)) == identity:
                 await asyncio.sleep(_RECHECK)
         finally:
             server.close()
-
-
-async def _off_loop(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a call that never returns does not keep vguard from exiting."""
-    import asyncio
-    import threading
-    from concurrent.futures import Future
-
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="control", daemon=True).start()
-    return await asyncio.wrap_future(future)
 
 
 def _reply(word: bytes, user: int, store: "InstanceStore", handler: Handler) -> Document:

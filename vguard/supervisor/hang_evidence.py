@@ -3,7 +3,7 @@
 import asyncio
 
 from vguard.engine import snapshot
-from vguard.engine.threads import in_thread
+from vguard.host.threads import in_thread
 from vguard.model.failure import Hang
 from vguard.supervisor.watch import Watch
 

@@ -8,8 +8,8 @@ from typing import Any
 from vguard.engine import snapshot
 from vguard.engine.beat import to_next_beat
 from vguard.engine.metrics import scrape
-from vguard.engine.threads import in_thread
 from vguard.engine.token_probe import TokenProbe
+from vguard.host.threads import in_thread
 from vguard.launch.defaults import backend, is_multi_node, step_timeout, uses_ray
 from vguard.model.gpu import Gpu
 from vguard.model.launch import Launch

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from vguard.engine.threads import in_thread
+from vguard.host.threads import in_thread
 from vguard.launch.model_files import read_model
 from vguard.model.facts import ModelFacts
 from vguard.model.failure import Cause, Diagnosis, Scene

@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from functools import partial
 
 from vguard import __version__
-from vguard.engine.threads import in_thread
+from vguard.host.threads import in_thread
 from vguard.launch.secrets import masked_command
 from vguard.model.gpu import Gpu
 from vguard.model.history import History

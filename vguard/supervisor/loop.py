@@ -16,8 +16,8 @@ from vguard.engine.outlet import Outlets
 from vguard.engine.reaper import reap_orphans
 from vguard.engine.signals import stop_signals
 from vguard.engine.standby import Standby
-from vguard.engine.threads import in_thread
 from vguard.host.gpu_monitor import GpuMonitor
+from vguard.host.threads import in_thread
 from vguard.launch.endpoint import endpoint
 from vguard.model import exits
 from vguard.model.facts import Facts

@@ -11,7 +11,7 @@ from collections.abc import Set
 from functools import partial
 
 from vguard.engine.rank_links import Link, Meeting, Peers, find_meeting, read_links
-from vguard.engine.threads import in_thread
+from vguard.host.threads import in_thread
 from vguard.supervisor.watch import Watch
 
 INTERVAL = 1.0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vguard.engine.threads import in_thread
+from vguard.host.threads import in_thread
 from vguard.launch.endpoint import endpoint
 from vguard.launch.model_json import DamagedFile, read_json
 from vguard.launch.model_location import ModelUnknown, locate, model_name

@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 from vguard.engine.snapshot_io import traffic_of
-from vguard.engine.threads import in_thread
+from vguard.host.threads import in_thread
 from vguard.supervisor.hang_evidence import gather_evidence
 from vguard.supervisor.start_policy import StartJudge
 from vguard.supervisor.watch import Watch
