@@ -17,6 +17,7 @@ from tests.support import free_port, is_running, wait_for
 OPTIONS = ("--max-restarts", "1000", "--stable-after", "0.01", "--stop-timeout", "3", "--hang-timeout", "4")
 DAMAGE = {"engine": 5, "worker": 4, "server": 5, "traceback": 4, "term": 2, "health": 1, "freeze": 0.5, "restart": 2}
 HARMLESS = {"sigusr1": 1, "pause": 1, "keeper": 1, "chatter": 1, "daemon": 1, "reset": 1}
+HELPERS = {"--standby": "standby_child", "--shield": "vguard.shield.process"}  # and a word of their command lines
 STOPS = {"SIGTERM": 1, "SIGINT": 1, "twice": 1, "SIGKILL": 1}
 
 
@@ -26,10 +27,14 @@ def heap_memory(pid):
 
 
 class Soak:
-    """The first half has no stops, so that one vguard lives long enough to show a leak."""
+    """The first half has no stops, so that one vguard, with `extras`, lives long enough to show a leak.
 
-    def __init__(self, guard, standin, seed):
-        self.guard, self.standin, self.random = guard, standin, random.Random(seed)
+    Each later one has --standby, --shield, both or neither.
+    """
+
+    def __init__(self, guard, standin, seed, extras=()):
+        self.guard, self.standin, self.random, self.extras = guard, standin, random.Random(seed), extras
+        self.runs = Counter()  # of vguard, by their extras
         self.port = free_port()
         self.done = Counter()
         self.memory = []  # of each settled moment in the first half
@@ -40,8 +45,9 @@ class Soak:
         self.settle()
         while (done := self.done.total()) < count:
             kinds = {**DAMAGE, **HARMLESS, **(STOPS if done >= count / 2 else {})}
+            kinds |= dict.fromkeys(self.extras, 3)
             kind = self.pick(kinds)
-            if kind in HARMLESS:
+            if kind in HARMLESS or kind in HELPERS:
                 self.harmless(kind)
             elif kind in STOPS:
                 self.stop(kind)
@@ -65,7 +71,8 @@ class Soak:
         return kind
 
     def launch(self):
-        self.running = self.guard.serve("-tp", "2", options=OPTIONS, port=self.port)
+        self.runs[" ".join(self.extras) or "neither"] += 1
+        self.running = self.guard.serve("-tp", "2", options=(*OPTIONS, *self.extras), port=self.port)
         self.damages, self.doomed, self.descriptors = 0, None, None
         # Until vguard has its handlers, a signal ends it as it would any program.
         self.first_start = len(self.standin.starts)
@@ -110,8 +117,18 @@ class Soak:
             daemon.kill()
         elif kind == "reset":
             assert self.guard.run("reset").returncode == 0
+        elif kind in HELPERS:
+            self.kill_helper(kind, start)
         self.settle()
         assert self.standin.starts[-1] == start, f"{kind} cost a healthy engine its life"
+
+    def kill_helper(self, option, start):
+        # A start that came from the standby keeps its command line, and so do the children that it forked.
+        serving = {start["pid"], *start["children"]}
+        for process in self.running.tree():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.pid not in serving and HELPERS[option] in " ".join(process.cmdline()[:3]):
+                    process.kill()
 
     def stop(self, kind, again=True):
         process, tree = self.running.process, self.running.tree()
@@ -123,6 +140,7 @@ class Soak:
         wait_for(lambda: not any(map(is_running, tree)) and not self.standin.living(), "every process to end")
         self.check_files(self.standin.starts)
         if again:
+            self.extras = tuple(option for option in HELPERS if self.random.random() < 0.5)
             self.launch()
 
     def settle(self):
@@ -144,9 +162,9 @@ class Soak:
         assert not self.running.said("does not stop vLLM"), self.running.said("does not stop vLLM")
         guard = psutil.Process(self.running.pid)
         # A probe, a write of the status and the watch on each process come and go.
-        self.descriptors = self.descriptors or guard.num_fds() + 10
+        self.descriptors = self.descriptors or guard.num_fds() + 10 + 5 * len(self.extras)
         wait_for(lambda: guard.num_fds() <= self.descriptors, "descriptors to be closed", 10)
-        wait_for(lambda: len(guard.children()) <= 4, "children to be reaped", 10)
+        wait_for(lambda: len(guard.children()) <= 4 + len(self.extras), "children to be reaped", 10)
 
     def ask(self):
         body = {"max_tokens": 1}
@@ -156,6 +174,8 @@ class Soak:
 
     def check_files(self, starts):
         paths = [path for start in starts for path in start["shm_files"]]
+        if self.running.process.poll() is not None:  # the folder of the shield's private socket
+            paths += [Path(word[6:]).parent for start in starts for word in start["argv"] if word.startswith("--uds=")]
         wait_for(
             lambda: not any(map(os.path.exists, paths)), f"the removal of {[p for p in paths if Path(p).exists()]}", 10
         )
