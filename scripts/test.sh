@@ -20,4 +20,4 @@ pytest -n 4 --dist worksteal -m "not real and not install" "$@"
 need_cpu_vllm
 # A selection of tests may leave nothing to run in one of the groups, which pytest reports as status 5.
 pytest -m install "$@" || (($? == 5 && $# > 0))
-tests/cpu_vllm/isolated.sh pytest -n 2 --dist loadgroup -m "$on_vllm" --durations 10 "$@" || (($? == 5 && $# > 0))
+tests/cpu_vllm/isolated.sh pytest -n 3 --dist loadgroup -m "$on_vllm" --durations 10 "$@" || (($? == 5 && $# > 0))

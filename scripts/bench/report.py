@@ -1,7 +1,8 @@
 """The figures as Markdown tables and one chart."""
 
-from statistics import mean, median, stdev
+from statistics import median
 
+from scripts.bench import throughput
 from scripts.bench.faults import ARMS, PATIENCE, REAL_FAULTS
 from scripts.bench.server import FULL, PEER, PLAIN
 
@@ -61,6 +62,24 @@ def parts(faults):
     return table(("Fault", "Supervisor", *(f"{part.capitalize()}, s" for part in PARTS)), *rows)
 
 
+def outputs(logs):
+    rows = [
+        (
+            name,
+            spread(column(trials, "speed"), 0),
+            f"{median(trial['speed'] / trial['pipe'] for trial in trials):.2f}",
+            f"{sum(column(trials, 'scanned'))} of {len(trials)}",
+        )
+        for name, trials in logs.items()
+    ]
+    return table(("Log", "MB/s", "Share of a plain pipe's speed", "Trials in which all was scanned"), *rows)
+
+
+def served(title, ratio, error):
+    verdict = None if abs(ratio - 0.995) < 2 * error else ratio >= 0.995
+    return title, "at least 0.995", f"{ratio:.4f}, standard error {error:.4f}", verdict
+
+
 def targets(faults, cost):
     kills = faults["engine killed"]
     if failed := [arm for arm, trials in kills.items() if not all(trial["outage"] for trial in trials)]:
@@ -69,9 +88,8 @@ def targets(faults, cost):
         median(column(kills[arm], "outage")) / median(column(kills[PEER], "outage")) for arm in (PLAIN, FULL)
     )
     share = median(trial["noticing"] + trial["clearing"] for trial in kills[PLAIN])
-    added, throughput = median(cost["added"]) / median(cost["start"]), mean(cost["throughput"])
-    error = stdev(cost["throughput"]) / len(cost["throughput"]) ** 0.5
-    output, peer = median(cost["output"]), f"`{PEER}`"
+    added, peer = median(cost["added"]) / median(cost["start"]), f"`{PEER}`"
+    output = min(median(column(trials, "speed")) for trials in cost["output"].values())
     rows = [
         (f"Outage after an engine kill, against {peer}", "at most 0.95", f"{plain:.2f}", plain <= 0.95),
         ("The same with `--standby --shield`", "at most 0.65", f"{full:.2f}", full <= 0.65),
@@ -82,18 +100,9 @@ def targets(faults, cost):
             f"{added:.1%} ({median(cost['added']):.2f} s of {median(cost['start']):.1f} s)",
             added <= 0.02,
         ),
-        (
-            "Throughput, against bare vLLM",
-            "at least 0.995",
-            f"{throughput:.3f}, standard error {error:.3f}; vguard used {cost['cpu share']:.2%} of the CPU time",
-            None if abs(throughput - 0.995) < 2 * error else throughput >= 0.995,
-        ),
-        (
-            "Output passed through",
-            "at least 100 MB/s",
-            f"{output:.0f} MB/s, {output / median(cost['pipe']):.2f} of a plain pipe",
-            output >= 100,
-        ),
+        served("Throughput, against bare vLLM", *throughput.ratio(cost["throughput"], adjusted=False)),
+        served("The same, at equal speed of the machine", *throughput.ratio(cost["throughput"], adjusted=True)),
+        ("Output passed through, for the slowest log", "at least 100 MB/s", f"{output:.0f} MB/s", output >= 100),
         (
             "Memory of vguard's processes",
             "at most 50 MB",
@@ -113,6 +122,7 @@ def tables(results):
         "verdicts": verdicts(faults),
         "parts": parts(faults),
         "targets": targets(faults, results["overhead"]),
+        "outputs": outputs(results["overhead"]["output"]),
     }
 
 

@@ -15,7 +15,7 @@ from tests.support import free_port, is_running
 from tests.support.guard import VGUARD
 from vguard.engine import procfs
 
-PEER, PLAIN, FULL, BARE = "standard-supervisor", "vguard", "vguard --standby --shield", "bare vLLM"
+PEER, PLAIN, FULL = "standard-supervisor", "vguard", "vguard --standby --shield"
 START_LIMIT = 300
 
 
@@ -26,6 +26,15 @@ def now():
 
 def born(pid):
     return procfs.look(pid).born / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(processes):
+    """From each process's CPU clock, which is far finer than the ticks in /proc."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+
+def request_body(number):
+    return {"prompt": f"Story {number}: once upon a time", "max_tokens": 4, "temperature": 0, "ignore_eos": True}
 
 
 def until(condition, limit):
@@ -44,7 +53,7 @@ class Server:
         serve = ["serve", *map(str, words), "--host", "127.0.0.1", "--port", str(self.port)]
         # Each fault is to meet a supervisor with no back-off pending, as after a day of serving.
         guard = [VGUARD, "--vllm", self.vllm, "--state-dir", folder, "--stable-after", "1", *arm.split()[1:]]
-        command = {BARE: [self.vllm], PEER: [str(real.bin / PEER), self.vllm]}.get(arm, guard)
+        command = [str(real.bin / PEER), self.vllm] if arm == PEER else guard
         env = {
             **os.environ,
             **(env or {}),
@@ -113,10 +122,9 @@ class Server:
 class Load:
     """Clients that each ask for a few tokens, over and over, with no retry of their own."""
 
-    def __init__(self, url, clients=4, pause=0.25, tokens=4, patience=120):
+    def __init__(self, url, clients=4, pause=0.25, patience=120):
         self.results = []  # when each request ended, and whether it was answered
         self._done, self._numbers = threading.Event(), itertools.count(100)
-        self._body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         self._client = httpx.Client(base_url=url, trust_env=False, timeout=patience)
         self._threads = [
             threading.Thread(target=self._ask, args=(pause, index / clients), daemon=True) for index in range(clients)
@@ -128,8 +136,7 @@ class Load:
         self._done.wait(pause * offset)
         while not self._done.wait(pause):
             try:
-                body = {"prompt": f"Story {next(self._numbers)}: once upon a time", **self._body}
-                answered = self._client.post("/v1/completions", json=body).is_success
+                answered = self._client.post("/v1/completions", json=request_body(next(self._numbers))).is_success
             except httpx.HTTPError:
                 answered = False
             self.results.append((now(), answered))

@@ -10,7 +10,8 @@ from tests.support.real import START_TIMEOUT, load, titled
 
 pytestmark = pytest.mark.real
 
-SATURATED_SECONDS = 120
+# Against a --hang-timeout of 5 s.
+saturated_for = pytest.mark.parametrize("seconds", [25, pytest.param(120, marks=pytest.mark.thorough)])
 
 
 def serve(guard, real, model, *args, options=()):
@@ -60,6 +61,7 @@ def test_a_stopped_engine_idle_and_under_load(real_guard, real):
     comes_back(running, 3)
 
 
+@pytest.mark.thorough
 def test_a_stopped_worker(real_guard, real):
     running = serve(real_guard, real, real.gpt2, "-tp", "2")
     freeze(running, "Worker_TP1", 1)
@@ -73,7 +75,8 @@ def long_queue(running):
         yield
 
 
-def test_saturated_idle_asleep_and_paused(real_guard, real):
+@saturated_for
+def test_saturated_idle_asleep_and_paused(real_guard, real, seconds):
     real_guard.env["VLLM_SERVER_DEV_MODE"] = "1"
     running = serve(real_guard, real, real.gpt2, "--max-num-seqs", "2", options=("--hang-timeout", "5"))
     stays_up(running, 12)
@@ -89,17 +92,18 @@ def test_saturated_idle_asleep_and_paused(real_guard, real):
     with long_queue(running):
         running.wait_until(lambda: metric(running, "num_requests_waiting") >= 10, "a long queue")
         sent = running.stdout.count("GET /is_sleeping")  # goes before each of vguard's requests
-        stays_up(running, SATURATED_SECONDS)
+        stays_up(running, seconds)
         assert metric(running, "num_requests_running")
         assert running.stdout.count("GET /is_sleeping") == sent
 
 
-def test_saturated_without_metrics(real_guard, real):
+@saturated_for
+def test_saturated_without_metrics(real_guard, real, seconds):
     running = serve(
         real_guard, real, real.gpt2, "--max-num-seqs", "2", "--disable-log-stats", options=("--hang-timeout", "5")
     )
     with long_queue(running):
-        stays_up(running, SATURATED_SECONDS)
+        stays_up(running, seconds)
     assert running.said("a full queue looks like a hang")
 
 

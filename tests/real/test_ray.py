@@ -16,7 +16,8 @@ from vguard.launch.read import read_serve
 from vguard.model.failure import Cause
 from vguard.model.version import NEWEST
 
-pytestmark = pytest.mark.real
+# They share the second cluster; and a group is begun early, so that these long tests do not end the run alone.
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("ray")]
 
 ON_RAY = ("--distributed-executor-backend", "ray", "-tp", "2")
 AUTOSCALING = """
@@ -139,6 +140,7 @@ def test_a_shared_cluster_from_the_first_start_to_the_stop(
     check_other_cluster()
 
 
+@pytest.mark.thorough
 def test_a_private_cluster_ends_with_its_engine_and_takes_no_other_along(
     real, real_guard, short_folder, check_other_cluster, tmp_path
 ):

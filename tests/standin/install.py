@@ -76,7 +76,8 @@ class StandIn:
     def living(self):
         """The processes that it recorded and that still run."""
         found = []
-        for pid in (pid for start in self.starts for pid in (start["pid"], *start["children"])):
+        listed = set(psutil.pids())  # a reused pid may name a thread, which psutil would take for its process
+        for pid in (pid for start in self.starts for pid in (start["pid"], *start["children"]) if pid in listed):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if str(self.python) in process.cmdline():  # not a zombie, and not a reused pid

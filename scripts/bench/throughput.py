@@ -1,0 +1,56 @@
+"""What vguard's presence costs in answered requests.
+
+Two servers differ by more than is to be measured, and so does one from second to second. So one vLLM answers requests
+with vguard running and with all of vguard's processes stopped, in turns of one request. What vguard has put off
+meanwhile it does in its own turn, so its cost is overstated, at most twofold.
+"""
+
+import itertools
+import time
+from statistics import mean, stdev
+
+import httpx
+
+from scripts.bench.server import cpu_seconds, now, request_body
+
+ROUNDS_IN_A_BLOCK = 10  # neighbouring turns are alike; the error is taken from blocks, which are not
+
+
+def measure(server, ours, seconds):
+    """For each block and each arm, the seconds that its requests took, and the engine's CPU time for them."""
+    engine, numbers, blocks = [server.find("EngineCore")], itertools.count(10**5), []
+
+    def turn(client, arm):
+        for process in ours:
+            process.resume() if arm == "guarded" else process.suspend()
+        began, cpu = time.perf_counter(), cpu_seconds(engine)
+        client.post("/v1/completions", json=request_body(next(numbers))).raise_for_status()
+        return time.perf_counter() - began, cpu_seconds(engine) - cpu
+
+    with httpx.Client(base_url=server.url, trust_env=False, timeout=120) as client:
+        try:
+            turn(client, "guarded")
+            deadline = now() + seconds
+            while now() < deadline or len(blocks) < 2:
+                turns = {"guarded": [], "bare": []}
+                for arm in ("guarded", "bare", "bare", "guarded") * ROUNDS_IN_A_BLOCK:
+                    turns[arm].append(turn(client, arm))
+                blocks.append({arm: list(map(sum, zip(*times, strict=True))) for arm, times in turns.items()})
+        finally:
+            for process in ours:
+                process.resume()
+    return blocks
+
+
+def ratio(blocks, *, adjusted):
+    """Guarded throughput over bare, and its standard error.
+
+    Most of the noise is the machine's speed, which shows in the engine's CPU time. `adjusted` takes that out: only
+    the time in which the engine waits, for a core or for the API server, is compared.
+    """
+    whole = mean(block["guarded"][0] for block in blocks)
+    losses = [
+        (guarded - bare - adjusted * (guarded_cpu - bare_cpu)) / whole
+        for (guarded, guarded_cpu), (bare, bare_cpu) in ((block["guarded"], block["bare"]) for block in blocks)
+    ]
+    return 1 - mean(losses), stdev(losses) / len(losses) ** 0.5
