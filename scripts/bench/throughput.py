@@ -1,7 +1,7 @@
 """What vguard's presence costs in answered requests.
 
 Two servers differ by more than is to be measured, and so does one from second to second. So one vLLM answers requests
-with vguard running and with all of vguard's processes stopped, in turns of one request. What vguard has put off
+with vguard running and with all of vguard's processes stopped, in short turns. What vguard has put off
 meanwhile it does in its own turn, so its cost is overstated, at most twofold.
 """
 
@@ -13,7 +13,8 @@ import httpx
 
 from scripts.bench.server import cpu_seconds, now, request_body
 
-ROUNDS_IN_A_BLOCK = 10  # neighbouring turns are alike; the error is taken from blocks, which are not
+REQUESTS_IN_A_TURN = 5
+BLOCK = ("guarded", "bare", "bare", "guarded") * 2  # neighbouring turns are alike, so the error is taken from blocks
 
 
 def measure(server, ours, seconds):
@@ -24,7 +25,8 @@ def measure(server, ours, seconds):
         for process in ours:
             process.resume() if arm == "guarded" else process.suspend()
         began, cpu = time.perf_counter(), cpu_seconds(engine)
-        client.post("/v1/completions", json=request_body(next(numbers))).raise_for_status()
+        for number in itertools.islice(numbers, REQUESTS_IN_A_TURN):
+            client.post("/v1/completions", json=request_body(number)).raise_for_status()
         return time.perf_counter() - began, cpu_seconds(engine) - cpu
 
     with httpx.Client(base_url=server.url, trust_env=False, timeout=120) as client:
@@ -33,7 +35,7 @@ def measure(server, ours, seconds):
             deadline = now() + seconds
             while now() < deadline or len(blocks) < 2:
                 turns = {"guarded": [], "bare": []}
-                for arm in ("guarded", "bare", "bare", "guarded") * ROUNDS_IN_A_BLOCK:
+                for arm in BLOCK:
                     turns[arm].append(turn(client, arm))
                 blocks.append({arm: list(map(sum, zip(*times, strict=True))) for arm, times in turns.items()})
         finally:
