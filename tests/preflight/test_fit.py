@@ -167,6 +167,11 @@ def test_kv_cache_fit_on_a_24_gib_gpu(args, config, expected):
     assert severity("kv-cache-fit", args, config=config, weights_gib=15, **gpus(1, 24)) == expected
 
 
+def test_a_cache_of_negative_size_holds_no_tokens():
+    subject = launch("--kv-cache-memory-bytes=-1")
+    assert estimate(subject, facts_for(subject, config=LLAMA_8B)).tokens == (0, 0)
+
+
 def test_the_advised_length_fits():
     host = {"config": LLAMA_8B, "weights_gib": 15, **gpus(1, 32)}
     (finding,) = found("kv-cache-fit", **host)

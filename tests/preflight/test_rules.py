@@ -68,6 +68,12 @@ def test_the_smaller_tensor_size_suits_the_model():
     assert "--tensor-parallel-size 2," in finding.remedy
 
 
+@pytest.mark.parametrize(("args", "flag"), [("-tp 8", "--distributed-executor"), ("-tp 2 -dp 4", "--data-parallel")])
+def test_the_way_to_more_nodes_suits_the_kind_of_parallelism(args, flag):
+    (finding,) = found("gpu-count", args, config=LLAMA_8B, **gpus(4))
+    assert f"span nodes with {flag}-backend ray" in finding.remedy
+
+
 @pytest.mark.parametrize(
     ("args", "more", "expected"),
     [

@@ -88,7 +88,7 @@ def estimate(launch: Launch, facts: Facts, tensor: int | None = None) -> Fit:
     if cache and per_token and not launch.get("--num-gpu-blocks-override"):
         # A model with no layer of full attention has no most; the length is as good a ceiling as any.
         most = cache.high // per_token.low if per_token.low else cache.high and (length(launch, facts) or 0)
-        least = cache.low // per_token.high
+        least = max(0, cache.low) // per_token.high
         tokens = Range(least, max(least, most))
     return Fit(weights, per_token, tuple(gpus), tokens, length(launch, facts), model.longest if model else None)
 

@@ -52,6 +52,8 @@ def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
     smaller = valid_tensor_sizes(facts.model, range(1, room + 1))[-1:]
     lower = f"Use {TP} {smaller[0]}" if smaller else f"Lower the sizes until their product is {have}"
     spread = "--distributed-executor-backend ray" + (" or --nnodes" if since(launch, 0, 11, 1) else "")
+    if degree(launch, "data") > 1 and since(launch, 0, 9, 1):  # the executor spreads only the workers of one engine
+        spread = "--data-parallel-backend ray or --data-parallel-size-local"
     yield failure(
         f"{short}.",
         f"{lower}, make more GPUs visible, or span nodes with {spread}.",
