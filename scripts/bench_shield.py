@@ -16,12 +16,17 @@ import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 import psutil
 from aiohttp import web
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from scripts.bench.server import cpu_seconds
+from tests.support.real import RealVllm
 from vguard.model.launch import Endpoint
 from vguard.shield.config import Config, Traits
 from vguard.shield.link import Shield
@@ -29,7 +34,6 @@ from vguard.shield.process import remove
 from vguard.shield.sockets import PrivateAddress, listen
 
 ARMS = ("direct", "shield")
-REAL_ARGS = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "1024", "--kv-cache-memory-bytes", "256M"]
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Tell a long story. " * 10}], "temperature": 0}
 Ask = Callable[[str, dict[str, Any]], Awaitable[bytes]]
 
@@ -103,10 +107,6 @@ def in_turn(number: int) -> tuple[str, ...]:
     return ARMS if number % 2 else ARMS[::-1]
 
 
-def cpu_seconds(process: psutil.Process) -> float:
-    return sum(process.cpu_times()[:2])
-
-
 async def latency(ask: Ask, name: str, body: dict[str, Any], count: int = 3000) -> None:
     times: dict[str, list[float]] = {arm: [] for arm in ARMS}
     for number in range(-100, count):
@@ -122,7 +122,7 @@ async def latency(ask: Ask, name: str, body: dict[str, Any], count: int = 3000) 
 
 async def chunk_rate(ask: Ask, proxy: psutil.Process, streams: int = 64, tokens: int = 1000, rounds: int = 5) -> None:
     rates: dict[str, list[float]] = {arm: [] for arm in ARMS}
-    cpu = cpu_seconds(proxy)
+    cpu = cpu_seconds([proxy])
     for number in range(rounds):
         for arm in in_turn(number):
             began = time.perf_counter()
@@ -132,7 +132,7 @@ async def chunk_rate(ask: Ask, proxy: psutil.Process, streams: int = 64, tokens:
             rates[arm].append(streams * tokens / (time.perf_counter() - began))
             assert all(body.count(b" word") == tokens for body in bodies)
     direct, shield = (statistics.median(rates[arm]) for arm in ARMS)
-    each = (cpu_seconds(proxy) - cpu) / (rounds * streams * tokens) * 1e6
+    each = (cpu_seconds([proxy]) - cpu) / (rounds * streams * tokens) * 1e6
     print(f"chunks a second over {streams} streams: direct {direct:,.0f}, shield {shield:,.0f}")
     print(f"the shield: {each:.0f} µs of CPU a chunk, {proxy.memory_info().rss / 2**20:.0f} MiB resident")
 
@@ -150,7 +150,7 @@ async def throughput(ask: Ask, proxy: psutil.Process, seconds: float, clients: i
     for arm in ARMS:
         await one_round(arm)
     times: dict[str, list[float]] = {arm: [] for arm in ARMS}
-    deadline, cpu = time.monotonic() + seconds, cpu_seconds(proxy)
+    deadline, cpu = time.monotonic() + seconds, cpu_seconds([proxy])
     while time.monotonic() < deadline or len(times["direct"]) < 2:
         for arm in in_turn(len(times["direct"])):
             times[arm].append(await one_round(arm))
@@ -159,7 +159,7 @@ async def throughput(ask: Ask, proxy: psutil.Process, seconds: float, clients: i
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(f"real vLLM, {clients} clients, tokens a second: direct {direct:.1f}, shield {shield:.1f}")
     print(f"shield / direct: {shield / direct:.3f} (standard error {error:.3f}, {len(ratios)} pairs of rounds)")
-    print(f"the shield: {(cpu_seconds(proxy) - cpu) / sum(times['shield']):.1%} of one core")
+    print(f"the shield: {(cpu_seconds([proxy]) - cpu) / sum(times['shield']):.1%} of one core")
 
 
 async def measure(options: argparse.Namespace) -> None:
@@ -169,7 +169,7 @@ async def measure(options: argparse.Namespace) -> None:
         await chunk_rate(ask, proxy)
     if options.real:
         vllm, model = options.real
-        command = [vllm, "serve", model, "--served-model-name", "m", *REAL_ARGS]
+        command = [vllm, "serve", model, "--served-model-name", "m", *RealVllm.ARGS]
         async with both_ways(lambda path: [*command, "--uds", path]) as (ask, proxy):
             await throughput(ask, proxy, options.seconds)
 

@@ -13,7 +13,7 @@ from tests.support.real import RealVllm
 parser = argparse.ArgumentParser(
     prog="scripts/bench.sh", description="vguard beside standard-supervisor, on real vLLM."
 )
-parser.add_argument("--trials", type=int, default=2, help="of each fault; the engine is killed 2N + 1 times")
+parser.add_argument("--trials", type=int, default=3, help="of each fault; the engine is killed 2N + 1 times")
 parser.add_argument("--json", type=Path, default=ROOT / "build/bench.json", help="where every trial is kept")
 parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
 parser.add_argument("--only", choices=("overhead", "faults"), help="take the other part from the --json file")

@@ -4,7 +4,6 @@ import contextlib
 import signal
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -102,15 +101,13 @@ def measure(real, trials):
     finally:
         for server in servers:
             server.close()
-    for arm in ARMS:
+    # Idle workers do use it, so here each turn has a new server.
+    for arm in ARMS * trials:
         server = Server(arm, real, [real.gpt2, *real.ARGS, "-tp", 2])
         try:
-            server.wait_until_ready()
-            for _ in range(trials):
-                note("worker killed", arm, strike(server, "worker killed"))
+            note("worker killed", arm, strike(server.wait_until_ready(), "worker killed"))
         finally:
             server.close()
-        time.sleep(1)
     for arm in ARMS:
         for _ in range(trials):
             note("hopeless", arm, hopeless(arm, real))
