@@ -4,7 +4,6 @@ import contextlib
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -28,17 +27,16 @@ def traffic_of(processes: Sequence[psutil.Process]) -> dict[ProcessKey, Traffic]
         # Ray's daemons read /proc and write heartbeats whether the start moves or not.
         if look.role != "ray daemon":
             with contextlib.suppress(OSError, ValueError, IndexError):
-                found[look.key] = _traffic(Path(f"/proc/{look.pid}"))
+                found[look.key] = _traffic(look.pid)
     return found
 
 
-def _traffic(folder: Path) -> Traffic:
-    fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+def _traffic(pid: int) -> Traffic:
+    with open(f"/proc/{pid}/stat", "rb") as stat:
+        fields = stat.read().rpartition(b")")[2].split()
     major_faults, resident = int(fields[9]), int(fields[21])
     io: dict[str, int] = {}
-    with contextlib.suppress(OSError):  # some sandboxes do not offer it
-        io = {
-            name: int(count) for name, count in (line.split(":") for line in (folder / "io").read_text().splitlines())
-        }
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/io") as lines:  # some sandboxes do not offer it
+        io = {name: int(count) for name, count in (line.split(":") for line in lines)}
     read = io.get("rchar", 0) + major_faults * mmap.PAGESIZE
     return Traffic(read, io.get("wchar", 0), resident * mmap.PAGESIZE)

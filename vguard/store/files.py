@@ -61,7 +61,8 @@ def write_and_hold(path: Path, data: bytes, mode: int) -> int:
 
 
 def _replace(path: Path, data: bytes, mode: int, *, held: bool) -> int:
-    draft = path.with_name(f"{_DRAFT}{os.urandom(6).hex()}")
+    # Not a Path: those intern their parts, and a stream of new names makes Python copy that table ever again.
+    draft = os.path.join(path.parent, f"{_DRAFT}{os.urandom(6).hex()}")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with open(descriptor, "wb", closefd=False) as file:
@@ -80,7 +81,7 @@ def _replace(path: Path, data: bytes, mode: int, *, held: bool) -> int:
     except BaseException:
         os.close(descriptor)
         with contextlib.suppress(OSError):
-            draft.unlink()
+            os.unlink(draft)
         raise
     return descriptor
 
