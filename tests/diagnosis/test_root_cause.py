@@ -273,3 +273,13 @@ def test_a_dead_input_thread_is_a_failure_though_streams_still_open():
 def test_starts_are_told_apart_without_their_banners():
     scanner = scan(READY, crash(OOM), READY, "INFO:     Shutting down", READY, VANISHED)
     assert (scanner.diagnose().cause.value, scanner.earlier_failures()) == ("silent_death", {"gpu_oom": 1})
+
+
+@pytest.mark.parametrize("stray", ["^C", "KeyboardInterrupt"])
+def test_an_interrupt_that_the_server_outlives_hides_no_later_crash(stray):
+    assert cause(SERVING, stray, stats(), stats(), crash(OOM)) == "gpu_oom"
+    assert cause(SERVING, stray, stats(), VANISHED) == "none"
+
+
+def test_a_server_that_drains_after_an_interrupt_was_still_asked_to_stop():
+    assert cause(SERVING, "^C", "INFO:     Shutting down", stats(), stats(), stats(), VANISHED) == "none"

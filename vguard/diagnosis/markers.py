@@ -50,11 +50,12 @@ HEADLESS = _any(r"Launching .* headless")
 HEADLESS_READY = _any(r"init engine \(profile")  # a rank that has only workers never says that it is up
 
 HTTP_STOPS = "Shutting down"  # said after a crash too, so it means a stop only if it comes first
+CTRL_C = _any(r"KeyboardInterrupt|\^C")
 STOP_ASKED = _any(
     r"Shutting down(?:$| FastAPI HTTP server| vLLM gRPC server)",
     r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received signal)",
     r"(?:DPSupervisor r|R)eceived (?:shutdown signal|signal (?:2|15)\b|(?:signal )?SIG(?:TERM|INT))",
-    r"KeyboardInterrupt|\^C",
+    CTRL_C.pattern,
     r"Stopping \S*(?i:vllm|vguard)\S*(?: .*)?\.\.\.$",  # systemd
     r"Gracefully stopping",  # Docker Compose
     r"slurmstepd\S* error: \*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT",

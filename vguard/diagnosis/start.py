@@ -35,6 +35,7 @@ class Start:
         self._last_words: Error | None = None
         self._headless = False
         self._stop_stream = 0
+        self._proofs_since_ctrl_c: dict[str, int] | None = None  # while nothing else tells of the stop
         self._failed_to_start = False
         self.death: Evidence | None = None  # the first line that says that something died
         self.stop: Evidence | None = None  # somebody asked for a shutdown, before any death
@@ -103,6 +104,10 @@ class Start:
             if len(self._proofs_since_death) < 1024:
                 self._proofs_since_death[witness] = self._proofs_since_death.get(witness, 0) + 1
             return self._proofs_since_death.get(witness, 2) >= 2
+        if (proofs := self._proofs_since_ctrl_c) is not None and len(proofs) < 1024:
+            proofs[witness] = proofs.get(witness, 0) + 1
+            if proofs[witness] >= 2:  # it was not meant for the server, and must not hide a later crash
+                self.stop = self._proofs_since_ctrl_c = None
         if self.stall or self._waits:
             self._moved()
         if self.errors:
@@ -201,6 +206,10 @@ class Start:
             self.phase = "serving"
 
     def _stop_asked(self, line: Line, stream: int) -> None:
+        if not markers.CTRL_C.match(line.text.lstrip(" |")):
+            self._proofs_since_ctrl_c = None
+        elif self.stop is None:
+            self._proofs_since_ctrl_c = {}
         if self.death is None and (self.stop is None or self._stop_may_have_overtaken(stream)):
             self.stop, self._stop_stream = Evidence(line.number, line.text.strip()), stream
 
