@@ -10,7 +10,7 @@ from random import Random
 import psutil
 import pytest
 
-from tests.diagnosis.logs import OOM, SERVING, as_bytes, crash
+from tests.diagnosis.logs import API, OOM, SERVING, VANISHED, as_bytes, crash, logged, traceback
 from tests.standin.endings import GPU_OOM
 from tests.support import wait_for
 
@@ -44,16 +44,33 @@ def test_odd_bytes_and_a_huge_line_arrive_unchanged_in_bounded_memory(guard, sta
     (standin.home / "pour-1").unlink()
 
 
-@pytest.mark.parametrize("after", [0, 4], ids=["at its end", "in its middle"])
-def test_a_flood_too_quick_to_scan_arrives_whole_and_a_crash_in_it_is_named(guard, tmp_path, after):
-    # No two lines are alike, so each would have to be parsed.
+def prose():
+    """No two lines are alike, so each would have to be parsed."""
     letters = (b"ghijklmnopqrstuvwxyz " * 4)[:63] * 4 + b"\n" * 4
-    flood, last_words = Random(1).randbytes(5 * 10**6).translate(letters) + b"\n", as_bytes(crash(OOM))
+    return Random(1).randbytes(5 * 10**6).translate(letters) + b"\n"
+
+
+def rejections():
+    lines = traceback("ValueError: The prompt is too long.", *["serving_chat.py:create"] * 4)
+    return as_bytes(logged(API, "ERROR", *lines, source="serving_chat.py:200")) * 4000
+
+
+NATIVE = ["terminate called after throwing an instance of 'x'", "  what():  CUDA error: misaligned address"]
+
+
+@pytest.mark.parametrize(
+    ("flood", "last_words", "after", "cause"),
+    [(prose, crash(OOM), 0, "gpu_oom"), (rejections, crash(OOM), 1, "gpu_oom"), (prose, NATIVE, 1, "cuda_fault")],
+    ids=["at its end", "among other errors", "from native code"],
+)
+def test_a_flood_too_quick_to_scan_arrives_whole_and_a_crash_in_it_is_named(
+    guard, tmp_path, flood, last_words, after, cause
+):
     log = tmp_path / "log"
-    log.write_bytes(as_bytes(SERVING) + flood * 4 + last_words + flood * after)
+    log.write_bytes(as_bytes(SERVING) + flood() * 6 + as_bytes(last_words) + flood() * after + as_bytes(VANISHED))
     running = guard.start("--max-restarts", "0", "run", "--", "cat", log)
     running.wait()
-    assert running.said("cause: gpu_oom")
+    assert running.said(f"cause: {cause}")
     assert len(running.said("logs faster than can be read")) == 1
     assert filecmp.cmp(log, running.out_path, shallow=False)
     running.out_path.write_bytes(b"")

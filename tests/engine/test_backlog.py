@@ -1,30 +1,42 @@
 """What is scanned and what is skipped, with made-up costs and a made-up clock."""
 
+import math
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.diagnosis.logs import OOM, SERVING, as_bytes, crash
 from vguard.diagnosis.scanner import LogScanner
-from vguard.engine.backlog import ALLOWANCE, KEPT, PIECE, RESERVE, SECONDS_PER_BYTE, SHARE_OF_TIME, Backlog
+from vguard.engine.backlog import ALLOWANCE, CRASH_RESERVE, KEPT, PIECE, SECONDS_PER_BYTE, SHARE_OF_TIME, Backlog
 
 PLAIN, ERROR = b"x" * PIECE, b"ValueError".ljust(PIECE)
+CRASH = b"EngineCore encountered a fatal error.".ljust(PIECE)
 
 
 class Stream:
-    def __init__(self, megabytes_a_second):
-        self.now, self.speed = 0.0, megabytes_a_second * 1e6
+    def __init__(self, scanning, skipping=math.inf):
+        """The speeds are in MB/s."""
+        self.now, self.speed, self.skipping = 0.0, scanning * 1e6, skipping * 1e6
         self.backlog, self.fates = Backlog(self.now), []
 
     def pour(self, chunks, *, piles_up=True, pause=0.0):
         for chunk in chunks:
             self.now += pause
             self.backlog.add(chunk, self.now, had_piled_up=piles_up)
-            while due := self.backlog.take_due():
-                self.fates.append(due)
-                cost = len(due[0]) / self.speed * due[1]
-                self.backlog.spend(cost)
-                self.now += cost
+            self.work_off(self.backlog.take_due())
         return self
+
+    def end(self):
+        self.work_off(self.backlog.take_rest())
+        return self
+
+    def work_off(self, pieces):
+        for piece, scanned in pieces:
+            self.fates.append((piece, scanned))
+            cost = len(piece) / (self.speed if scanned else self.skipping)
+            self.backlog.spend(cost, scanned=scanned)
+            self.now += cost
 
     def skipped(self):
         return [chunk for chunk, scanned in self.fates if not scanned]
@@ -41,8 +53,7 @@ def test_a_flood_that_is_quick_to_scan_is_read_whole():
 
 
 def test_a_burst_of_slow_lines_is_read_whole():
-    stream = Stream(2).pour([ERROR * 4] * 10)
-    assert all(scanned for _, scanned in (*stream.fates, *stream.backlog.take_rest()))
+    assert Stream(2).pour([ERROR * 4] * 8).skipped() == []
 
 
 def test_an_error_in_the_middle_of_a_flood_is_read():
@@ -51,14 +62,20 @@ def test_an_error_in_the_middle_of_a_flood_is_read():
     assert ERROR not in stream.skipped()
 
 
-def test_the_last_words_are_read_after_a_flood_of_errors():
-    stream = Stream(2).pour([*[ERROR] * 1000, PLAIN, b"KeyError", PLAIN, b"Killed"])
-    assert list(stream.backlog.take_rest())[-4:] == [
-        (PLAIN, False),
-        (b"KeyError", True),
-        (PLAIN, True),
-        (b"Killed", True),
-    ]
+@pytest.mark.parametrize("skipping", [300, 30])
+@pytest.mark.parametrize("after", [5, 1000])
+@pytest.mark.parametrize("flood", [PLAIN, ERROR], ids=["plain", "errors"])
+def test_no_flood_hides_a_crash_or_the_rest_of_its_traceback(flood, after, skipping):
+    rest = b"KeyError: 7".ljust(PIECE)
+    stream = Stream(2, skipping).pour([*[flood] * 3000, CRASH, rest, *[flood] * after]).end()
+    assert {(CRASH, True), (rest, True), (flood, False)} <= set(stream.fates)
+
+
+def test_a_diagnosis_reads_the_last_words_but_not_a_whole_backlog_of_errors():
+    stream = Stream(0.5).pour([*[ERROR] * 1000, PLAIN, b"Killed"])
+    began = stream.now
+    assert stream.end().fates[-2:] == [(PLAIN, True), (b"Killed", True)]
+    assert stream.now - began < 0.3
 
 
 def test_after_a_flood_lines_are_soon_read_at_once_again():
@@ -68,7 +85,7 @@ def test_after_a_flood_lines_are_soon_read_at_once_again():
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from([PLAIN, ERROR, b"x", b"ERROR"]), st.integers(1, 200)), max_size=8),
+    st.lists(st.tuples(st.sampled_from([PLAIN, ERROR, CRASH, b"x", b"ERROR"]), st.integers(1, 200)), max_size=8),
     st.floats(0.5, 500),
 )
 def test_any_flood_keeps_its_order_and_costs_bounded_time_and_memory(runs, speed):
@@ -77,7 +94,7 @@ def test_any_flood_keeps_its_order_and_costs_bounded_time_and_memory(runs, speed
     rest = list(stream.backlog.take_rest())
     assert [chunk for chunk, _ in stream.fates + rest] == chunks
     assert sum(len(chunk) for chunk, _ in rest) <= KEPT
-    most = ALLOWANCE + RESERVE + PIECE / stream.speed + sum(map(len, chunks)) * SECONDS_PER_BYTE
+    most = ALLOWANCE + CRASH_RESERVE + 2 * PIECE / stream.speed + sum(map(len, chunks)) * SECONDS_PER_BYTE
     assert stream.now * (1 - SHARE_OF_TIME) <= most
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from vguard.engine.backlog import Backlog
 from vguard.model.failure import Cause, Diagnosis, Figures, Scene
@@ -30,12 +30,7 @@ class LiveLog:
                 self._backlogs[stream] = Backlog(self.last_output)
             backlog = self._backlogs[stream]
             backlog.add(chunk, self.last_output, had_piled_up=had_piled_up)
-            # In CPU time, so that a busy machine or a stopped vguard is no reason to skip anything.
-            began = time.thread_time()
-            while due := backlog.take_due():
-                self._read(*due, stream)
-                backlog.spend((now := time.thread_time()) - began)
-                began = now
+            self._work_off(backlog.take_due(), stream)
 
     def is_behind(self, stream: int) -> bool:
         return bool(self._backlogs.get(stream))
@@ -45,6 +40,14 @@ class LiveLog:
         with self._lock:
             if backlog := self._backlogs.get(stream):
                 self._read(backlog.take(), True, stream)
+
+    def _work_off(self, pieces: Iterator[tuple[bytes, bool]], stream: int) -> None:
+        # In CPU time, so that a busy machine or a stopped vguard is no reason to skip anything.
+        began = time.thread_time()
+        for piece, scan in pieces:
+            self._read(piece, scan, stream)
+            self._backlogs[stream].spend((now := time.thread_time()) - began, scanned=scan)
+            began = now
 
     def _read(self, chunk: bytes, scan: bool, stream: int) -> None:
         try:
@@ -72,8 +75,7 @@ class LiveLog:
     def diagnose(self, scene: Scene, *, ended: bool) -> Diagnosis:
         with self._lock:
             for stream, backlog in self._backlogs.items():
-                for chunk, scan in backlog.take_rest():
-                    self._read(chunk, scan, stream)
+                self._work_off(backlog.take_rest(), stream)
             try:
                 if ended:
                     self._scanner.finish()

@@ -6,11 +6,13 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from vguard.engine.beat import to_next_beat
 from vguard.engine.engine import Engine
 from vguard.host.gpu_monitor import GpuMonitor
 from vguard.host.obstacles import stale_socket
+from vguard.host.threads import in_thread
 from vguard.model.failure import Cause, Diagnosis, Hang, Hint, Scene
 from vguard.settings import Settings
 from vguard.supervisor.events import Answered, Died, Event
@@ -122,7 +124,7 @@ class Attempt:
         if engine.log.is_up and not scene.hang:  # it may have served, and died, between two probes
             scene = replace(scene, phase="serving")
         scene = await self.witness.complete(replace(scene, child_signals=signals))
-        diagnosis = engine.log.diagnose(scene, ended=ended)
+        diagnosis = await in_thread(partial(engine.log.diagnose, scene, ended=ended))  # it may have a backlog
         if self._lost_peer and diagnosis.cause in (Cause.SILENT_DEATH, Cause.NONE):
             advice = "The cause is in the log of the rank that went first."
             hints = frozenset({Hint.PEER_LOST})
