@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """What the shield costs, against a direct connection to the same server in the same run.
 
     scripts/bench_shield.py                      latency and chunks a second, on a fast stand-in (about 30 s)

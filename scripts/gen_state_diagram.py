@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Draws the state diagram in docs/architecture.md, by running the state machine through every step that it can take."""
 
 import re

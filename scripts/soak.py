@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Random faults, signals and stops against the stand-in. Fails on a broken promise, or if vguard's memory grows."""
 
 import argparse
@@ -36,6 +37,7 @@ def main():
         finally:
             standin.clean_up()
         print(f"{soak.done.total()} faults: {listed(soak.done)}")
+        print(f"A standby or a shield was there to be killed {soak.helpers_killed} times")
         print(f"{len(standin.starts)} starts under {soak.runs.total()} runs of vguard: {listed(soak.runs)}")
     if options.faults < LEAST_FAULTS:
         print(f"Memory is judged from {LEAST_FAULTS} faults up.")

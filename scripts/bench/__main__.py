@@ -32,6 +32,8 @@ print(*tables.values(), sep="\n\n")
 if options.write:
     page = ROOT / "docs/benchmarks.md"
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+    if homeless := tables.keys() - set(marked.findall(page.read_text())):
+        raise SystemExit(f"{page} has no place for {', '.join(homeless)}. The figures are in {options.json}")
     page.write_text(
         marked.sub(lambda place: f"<!-- {place[1]} -->\n{tables[place[1]]}\n<!-- end -->", page.read_text())
     )

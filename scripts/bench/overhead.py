@@ -7,11 +7,12 @@ from pathlib import Path
 import psutil
 
 from scripts.bench import output, throughput
-from scripts.bench.server import PEER, PLAIN, Server, born, cpu_seconds, until
+from scripts.bench.server import PEER, PLAIN, Load, Server, born, cpu_seconds, until
 from tests.nvml import Driver, build_library
 
 IDLE_SECONDS = 60
-THROUGHPUT_SECONDS = 120  # for each trial
+THROUGHPUT_SECONDS = 200  # for each trial
+BUSY_SECONDS = 30
 
 
 def own_processes(pid):
@@ -22,6 +23,16 @@ def own_processes(pid):
 
 def proportional_memory(pid):
     return sum(process.memory_full_info().pss for process in own_processes(pid))
+
+
+def cpu_share(server, ours):
+    """Of vguard, in all the CPU time that it and a saturated vLLM use."""
+    everything, load = server.tree(), Load(server.url, pause=0)
+    before = cpu_seconds(ours), cpu_seconds(everything)
+    time.sleep(BUSY_SECONDS)
+    share = (cpu_seconds(ours) - before[0]) / (cpu_seconds(everything) - before[1])
+    load.stop()
+    return share
 
 
 def measure(real, trials):
@@ -50,6 +61,7 @@ def measure(real, trials):
             results["idle"] = (cpu_seconds(ours) - before) / IDLE_SECONDS
             results["memory"] = proportional_memory(guarded.process.pid) / 1e6
             results["throughput"] = throughput.measure(guarded, ours, THROUGHPUT_SECONDS * trials)
+            results["cpu share"] = cpu_share(guarded, ours)
 
             servers.append(peer := Server(PEER, real, words))
             peer.wait_until_ready()

@@ -75,9 +75,13 @@ def outputs(logs):
     return table(("Log", "MB/s", "Share of a plain pipe's speed", "Trials in which all was scanned"), *rows)
 
 
-def served(title, ratio, error):
-    verdict = None if abs(ratio - 0.995) < 2 * error else ratio >= 0.995
-    return title, "at least 0.995", f"{ratio:.4f}, standard error {error:.4f}", verdict
+def losses(cost):
+    rest, error = throughput.ratio(cost["throughput"], adjusted=True)
+    return table(
+        ("What vguard takes from a busy vLLM", "Share"),
+        ("Time in which the engine waits longer, with one client", f"{1 - rest:.2%}, standard error {error:.2%}"),
+        ("CPU time, with four clients", f"{cost['cpu share']:.2%}"),
+    )
 
 
 def targets(faults, cost):
@@ -89,6 +93,7 @@ def targets(faults, cost):
     )
     share = median(trial["noticing"] + trial["clearing"] for trial in kills[PLAIN])
     added, peer = median(cost["added"]) / median(cost["start"]), f"`{PEER}`"
+    served, error = throughput.ratio(cost["throughput"], adjusted=False)
     output = min(median(column(trials, "speed")) for trials in cost["output"].values())
     rows = [
         (f"Outage after an engine kill, against {peer}", "at most 0.95", f"{plain:.2f}", plain <= 0.95),
@@ -100,9 +105,18 @@ def targets(faults, cost):
             f"{added:.1%} ({median(cost['added']):.2f} s of {median(cost['start']):.1f} s)",
             added <= 0.02,
         ),
-        served("Throughput, against bare vLLM", *throughput.ratio(cost["throughput"], adjusted=False)),
-        served("The same, at equal speed of the machine", *throughput.ratio(cost["throughput"], adjusted=True)),
-        ("Output passed through, for the slowest log", "at least 100 MB/s", f"{output:.0f} MB/s", output >= 100),
+        (
+            "Throughput, against the same vLLM with vguard stopped",
+            "at least 0.995",
+            f"{served:.3f}, standard error {error:.3f}",
+            None if abs(served - 0.995) < 2 * error else served >= 0.995,
+        ),
+        (
+            "Output passed through, for the slowest of the logs below",
+            "at least 100 MB/s",
+            f"{output:.0f} MB/s",
+            output >= 100,
+        ),
         (
             "Memory of vguard's processes",
             "at most 50 MB",
@@ -122,6 +136,7 @@ def tables(results):
         "verdicts": verdicts(faults),
         "parts": parts(faults),
         "targets": targets(faults, results["overhead"]),
+        "losses": losses(results["overhead"]),
         "outputs": outputs(results["overhead"]["output"]),
     }
 

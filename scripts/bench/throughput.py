@@ -2,7 +2,8 @@
 
 Two servers differ by more than is to be measured, and so does one from second to second. So one vLLM answers requests
 with vguard running and with all of vguard's processes stopped, in short turns. What vguard has put off
-meanwhile it does in its own turn, so its cost is overstated, at most twofold.
+meanwhile it does in its own turn, which overstates its periodic work by up to twofold. There is one client, so every
+delay of the API server shows; but a core is mostly free, so vguard's own CPU time hardly does.
 """
 
 import itertools

@@ -14,11 +14,13 @@ import psutil
 from tests.standin.endings import ENGINE_BUG, GPU_OOM
 from tests.support import free_port, is_running, wait_for
 
-OPTIONS = ("--max-restarts", "1000", "--stable-after", "0.01", "--stop-timeout", "3", "--hang-timeout", "4")
+HANG_TIMEOUT = 4
+HOPELESS = ("--no-enable-chunked-prefill", "--max-num-batched-tokens=512", "--max-model-len=1024")
+OPTIONS = ("--max-restarts", "1000", "--stable-after", "0.01", "--stop-timeout", "3", "--hang-timeout", HANG_TIMEOUT)
 DAMAGE = {"engine": 5, "worker": 4, "server": 5, "traceback": 4, "term": 2, "health": 1, "freeze": 0.5, "restart": 2}
 HARMLESS = {"sigusr1": 1, "pause": 1, "keeper": 1, "chatter": 1, "daemon": 1, "reset": 1}
 HELPERS = {"--standby": "standby_child", "--shield": "vguard.shield.process"}  # and a word of their command lines
-STOPS = {"SIGTERM": 1, "SIGINT": 1, "twice": 1, "SIGKILL": 1}
+STOPS = {"SIGTERM": 1, "SIGINT": 1, "twice": 1, "SIGKILL": 1, "give up": 0.5, "refusal": 0.5}
 
 
 def heap_memory(pid):
@@ -36,7 +38,7 @@ class Soak:
         self.guard, self.standin, self.random, self.extras = guard, standin, random.Random(seed), extras
         self.runs = Counter()  # of vguard, by their extras
         self.port = free_port()
-        self.done = Counter()
+        self.done, self.helpers_killed = Counter(), 0
         self.memory = []  # of each settled moment in the first half
         standin.script({"daemon": True, "plugin": "chatter", "lines": GPU_OOM["log"]})
 
@@ -70,10 +72,10 @@ class Soak:
         self.done[kind] += 1
         return kind
 
-    def launch(self):
+    def launch(self, *options):
         self.runs[" ".join(self.extras) or "neither"] += 1
-        self.running = self.guard.serve("-tp", "2", options=(*OPTIONS, *self.extras), port=self.port)
-        self.damages, self.doomed, self.descriptors = 0, None, None
+        self.running = self.guard.serve("-tp", "2", options=(*OPTIONS, *self.extras, *options), port=self.port)
+        self.damaged, self.doomed, self.descriptors = set(), None, None
         # Until vguard has its handlers, a signal ends it as it would any program.
         self.first_start = len(self.standin.starts)
         self.standin.wait_for_start(self.first_start + 1)
@@ -91,7 +93,8 @@ class Soak:
                 return
             if victim is None:
                 return
-            self.damages, self.doomed = self.damages + 1, start["pid"]
+            self.doomed = start["pid"]
+            self.damaged.add((start["pid"], *start["children"]))
             if kind in ("traceback", "health"):
                 ending = self.random.choice([GPU_OOM, ENGINE_BUG])
                 self.standin.crash({**ending, "ends": "never" if kind == "health" else "exit 0"})
@@ -105,7 +108,7 @@ class Soak:
             self.running.process.send_signal(signal.SIGUSR1)
         elif kind == "pause":
             self.running.process.send_signal(signal.SIGSTOP)
-            time.sleep(self.random.uniform(0, 0.5))
+            time.sleep(self.random.choice([0.05, 0.2, 0.5, HANG_TIMEOUT + 1]))
             self.running.process.send_signal(signal.SIGCONT)
         elif kind == "keeper" and top.ppid() != self.running.pid:
             said = len(self.running.said("keeper process"))
@@ -113,6 +116,12 @@ class Soak:
             self.running.wait_for_line("keeper process", said + 1)
         elif kind == "chatter":
             self.running.client.get("/say", headers={"Connection": "close"})
+            # Each look at the log brings a probe, so by the second vguard has made up its mind.
+            probes = self.running.stdout.count("GET /health ")
+            self.running.wait_until(
+                lambda: self.running.stdout.count("GET /health ") >= probes + 2 or self.standin.starts[-1] != start,
+                "two probes",
+            )
         elif kind == "daemon" and (daemon := self.living(start["children"][-1])):
             daemon.kill()
         elif kind == "reset":
@@ -129,19 +138,44 @@ class Soak:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process.pid not in serving and HELPERS[option] in " ".join(process.cmdline()[:3]):
                     process.kill()
+                    self.helpers_killed += 1
 
     def stop(self, kind, again=True):
+        if kind in ("give up", "refusal"):
+            self.stop("SIGTERM", again=False)
+            self.fail(kind)
+        else:
+            self.end(kind)
+        if again:
+            self.extras = tuple(option for option in HELPERS if self.random.random() < 0.5)
+            self.launch()
+
+    def fail(self, kind):
+        """A run of vguard that must end by itself."""
+        if kind == "refusal":
+            starts = len(self.standin.starts)
+            assert self.guard.serve(*HOPELESS, options=self.extras, port=self.port).wait() == 78
+            assert len(self.standin.starts) == starts
+            return
+        self.launch("--max-restarts", "0")
+        self.settle()
+        tree = self.running.tree()
+        self.damage(self.random.choice(["engine", "worker", "server", "traceback"]))
+        assert self.running.wait() == 75, self.running.stderr[-2000:]
+        self.check_nothing_is_left(tree)
+
+    def end(self, kind):
         process, tree = self.running.process, self.running.tree()
         for name in ("SIGTERM", "SIGINT") if kind == "twice" else (kind,):
             process.send_signal(signal.Signals[name])
         assert self.running.wait() == (-signal.SIGKILL if kind == "SIGKILL" else 0), self.running.stderr[-2000:]
         if kind != "SIGKILL":
             assert self.standin.living() == []
+        self.check_nothing_is_left(tree)
+
+    def check_nothing_is_left(self, tree):
         wait_for(lambda: not any(map(is_running, tree)) and not self.standin.living(), "every process to end")
         self.check_files(self.standin.starts)
-        if again:
-            self.extras = tuple(option for option in HELPERS if self.random.random() < 0.5)
-            self.launch()
 
     def settle(self):
         """Until one healthy start serves, and nothing is left of the others."""
@@ -158,7 +192,7 @@ class Soak:
         *old, current = self.standin.starts
         assert {process.pid for process in self.standin.living()} <= {current["pid"], *current["children"]}
         self.check_files(old[-5:])
-        assert len(self.running.said("vguard: cause:")) <= self.damages, "a healthy engine was restarted"
+        assert len(self.running.said("vguard: cause:")) <= len(self.damaged), "a healthy engine was restarted"
         assert not self.running.said("does not stop vLLM"), self.running.said("does not stop vLLM")
         guard = psutil.Process(self.running.pid)
         # A probe, a write of the status and the watch on each process come and go.
