@@ -11,7 +11,7 @@ from scripts.bench.server import PEER, PLAIN, Load, Server, born, cpu_seconds, u
 from tests.nvml import Driver, build_library
 
 IDLE_SECONDS = 60
-THROUGHPUT_SECONDS = 200  # for each trial
+THROUGHPUT_SECONDS = 150  # for each trial
 BUSY_SECONDS = 30
 
 

@@ -1,9 +1,8 @@
 """What vguard's presence costs in answered requests.
 
-Two servers differ by more than is to be measured, and so does one from second to second. So one vLLM answers requests
-with vguard running and with all of vguard's processes stopped, in short turns. What vguard has put off
-meanwhile it does in its own turn, which overstates its periodic work by up to twofold. There is one client, so every
-delay of the API server shows; but a core is mostly free, so vguard's own CPU time hardly does.
+Two servers differ by more than is to be measured, and so does one from minute to minute. So one vLLM answers requests
+with vguard running and with all of vguard's processes stopped, in turns. There is one client, so every delay of the
+API server shows; but a core is mostly free, so vguard's own CPU time hardly does.
 """
 
 import itertools
@@ -14,8 +13,9 @@ import httpx
 
 from scripts.bench.server import cpu_seconds, now, request_body
 
-REQUESTS_IN_A_TURN = 5
-BLOCK = ("guarded", "bare", "bare", "guarded") * 2  # neighbouring turns are alike, so the error is taken from blocks
+# A turn outlasts the pause between two reads of /metrics, or vguard would make up in its own for all that it missed.
+REQUESTS_IN_A_TURN = 40
+BLOCK = ("guarded", "bare", "bare", "guarded")
 
 
 def measure(server, ours, seconds):
