@@ -184,6 +184,17 @@ def test_evidence_must_last():
         assert world.run(1) is None
 
 
+@pytest.mark.parametrize("idle", range(60, 66))
+def test_an_engine_that_is_stopped_just_after_its_work_began(idle):
+    """The next read of the counters shows that work, though it was done before the stop."""
+    world = World()
+    world.run(idle)
+    world.core.requests = 3
+    world.run(0.5)
+    world.core.frozen, world.stopped = True, "EngineCore"
+    assert 20 <= world.run(100) <= 25
+
+
 def test_a_stopped_process_that_the_engine_does_not_need():
     world = World(stopped="python")
     assert world.run(600) is None

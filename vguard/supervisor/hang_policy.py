@@ -183,6 +183,8 @@ class HangJudge:
             engine.quiet_since, self._asleep = now, False
             if self._stall and self._stall.name == name:
                 self._stall = None
+                if self._stopped:  # the work may date from before the stop, so it is asked again once it stands still
+                    engine.asked_at = NEVER
             if before > self._own_work_until or sample.generated - last.generated > 1:
                 engine.worked_at, engine.waiting_since, engine.warned = now, None, False
         if not engine.has_requests:
