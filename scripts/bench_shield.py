@@ -28,10 +28,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from scripts.bench.server import cpu_seconds
 from tests.support.real import RealVllm
-from vguard.model.launch import Endpoint
-from vguard.shield.config import Config, Traits
-from vguard.shield.link import Shield
-from vguard.shield.process import remove
+from vguard.core.launch import Endpoint
+from vguard.shield.config import ProxyConfig, ServerTraits
+from vguard.shield.link import ProxyLink
+from vguard.shield.proxy.process import remove
 from vguard.shield.sockets import PrivateAddress, listen
 
 ARMS = ("direct", "shield")
@@ -74,7 +74,7 @@ async def both_ways(command: Callable[[str], list[str]]) -> AsyncIterator[tuple[
     urls = {"direct": "http://localhost", "shield": f"http://127.0.0.1:{listener.getsockname()[1]}"}
     sessions = {"direct": aiohttp.ClientSession(connector=aiohttp.UnixConnector(path, keepalive_timeout=2))}
     sessions["shield"] = aiohttp.ClientSession()
-    shield = Shield(listener, Config(), path, print)
+    shield = ProxyLink(listener, ProxyConfig(), path, print)
     server = subprocess.Popen(
         command(path), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
     )
@@ -92,7 +92,7 @@ async def both_ways(command: Callable[[str], list[str]]) -> AsyncIterator[tuple[
                 await ask("direct", {**CHAT, "max_tokens": 1})
                 break
             await asyncio.sleep(0.2)
-        shield.up(Traits())
+        shield.up(ServerTraits())
         yield ask, psutil.Process(shield.pid)
     finally:
         for session in sessions.values():

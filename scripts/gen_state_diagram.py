@@ -6,24 +6,24 @@ import signal
 from collections import defaultdict
 from pathlib import Path
 
+from vguard.core.failure import Cause, Diagnosis, LoggedFigures, Obstacle
+from vguard.core.version import NEWEST
 from vguard.launch.read import read_serve
-from vguard.model.failure import Cause, Diagnosis, Figures, Obstacle
-from vguard.model.version import NEWEST
-from vguard.recovery.plan import Context
+from vguard.policy import events
+from vguard.policy.machine import advance
+from vguard.policy.state import MachineState, RunConfig, RunState
+from vguard.recovery.situation import RecoveryContext
 from vguard.settings import Settings
-from vguard.supervisor import events
-from vguard.supervisor.machine import advance
-from vguard.supervisor.state import Policy, State, Step
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/architecture.md"
 EVENTS = (
     events.Tick(),
-    events.Looked(None),
-    events.Looked(Obstacle(Cause.PORT_IN_USE, "the port", 0)),
+    events.ReadinessChecked(None),
+    events.ReadinessChecked(Obstacle(Cause.PORT_IN_USE, "the port", 0)),
     events.SpawnFailed("not found", 127),
-    events.Answered(Figures(), 0),
+    events.BeganServing(LoggedFigures(), 0),
     events.Died("exited", 0),
-    events.Diagnosed("1", Diagnosis(Cause.ENGINE_BUG, "serving", ""), Context("safe", 0)),
+    events.Diagnosed("1", Diagnosis(Cause.ENGINE_BUG, "serving", ""), RecoveryContext("safe", 0)),
     events.Cleared(),
     events.Cleared("a process"),
     events.StopAsked(signal.SIGTERM),
@@ -33,9 +33,9 @@ EVENTS = (
 
 
 def diagram() -> str:
-    policy = Policy(Settings(max_restarts=1), read_serve("vllm", ["model"], {}, NEWEST))
-    arrows: dict[tuple[Step, Step], set[str]] = defaultdict(set)
-    todo, seen = [State()], set()
+    policy = RunConfig(Settings(max_restarts=1), read_serve("vllm", ["model"], {}, NEWEST))
+    arrows: dict[tuple[RunState, RunState], set[str]] = defaultdict(set)
+    todo, seen = [MachineState()], set()
     while todo:
         state = todo.pop()
         for event in EVENTS:
@@ -47,11 +47,11 @@ def diagram() -> str:
                 todo.append(after)
     lines = [
         f"    {start.value} --> {end.value}: {', '.join(sorted(arrows[start, end]))}"
-        for start in Step
-        for end in Step
+        for start in RunState
+        for end in RunState
         if (start, end) in arrows
     ]
-    return "\n".join(["```mermaid", "stateDiagram-v2", f"    [*] --> {State().step.value}", *lines, "```"])
+    return "\n".join(["```mermaid", "stateDiagram-v2", f"    [*] --> {MachineState().step.value}", *lines, "```"])
 
 
 def page() -> str:

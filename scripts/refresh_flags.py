@@ -17,7 +17,7 @@ import re
 import sys
 from pathlib import Path
 
-TABLE = Path(__file__).resolve().parent.parent / "vguard" / "launch" / "flags.json"
+TABLE = Path(__file__).resolve().parent.parent / "vguard" / "releases" / "flags.json"
 REJECTED = object()
 
 

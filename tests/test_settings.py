@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support import ROOT
 from vguard.cli.options import settings_from, with_options
-from vguard.model.exits import Refusal
+from vguard.core.exits import Refusal
 from vguard.settings import OPTIONS, Settings
 
 SAMPLES = {

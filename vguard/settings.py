@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from vguard.model.exits import Refusal
-from vguard.model.version import parse_version
+from vguard.core.exits import Refusal
+from vguard.core.version import parse_version
 
 FILE_VARIABLE = "VGUARD_SETTINGS"
 

@@ -18,12 +18,12 @@ class YamlError(Exception):
     """Names the file and the line. Never quotes the file, which may hold secrets."""
 
 
-class BeyondLimits(YamlError):
+class YamlBeyondLimits(YamlError):
     """We will not read the file, though a reader without limits might."""
 
 
 @dataclass(frozen=True)
-class Entry:
+class YamlEntry:
     key: Any
     value: Any
     line: int
@@ -31,8 +31,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Document:
-    entries: tuple[Entry, ...]  # in order, repeats included
+class YamlDocument:
+    entries: tuple[YamlEntry, ...]  # in order, repeats included
     encoding: str
     empty: bool = False  # nothing but blanks and comments, which is not the same as `{}`
 
@@ -47,7 +47,7 @@ class _Loader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
-def read_yaml(path: str, *, ours: bool = False) -> Document:
+def read_yaml(path: str, *, ours: bool = False) -> YamlDocument:
     """A file that is not `ours` is read as strictly as PyYAML does, and never from a pipe, which we would drain."""
     text, encoding = _decode(_read(path, pipe_ok=ours))
     if ours:
@@ -56,7 +56,7 @@ def read_yaml(path: str, *, ours: bool = False) -> Document:
     try:
         return _parse(path, text, encoding)
     except (OverflowError, RecursionError):
-        raise BeyondLimits(f"{path} has too many entries, levels or aliases to be a file of options") from None
+        raise YamlBeyondLimits(f"{path} has too many entries, levels or aliases to be a file of options") from None
     except yaml.MarkedYAMLError as error:
         raise YamlError(_explain(path, text, error)) from None
     except yaml.reader.ReaderError as error:
@@ -68,13 +68,13 @@ def _read(path: str, pipe_ok: bool) -> bytes:
     try:
         mode = os.stat(path).st_mode
         if not (pipe_ok or stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
-            raise BeyondLimits(f"{path} is not a regular file")
+            raise YamlBeyondLimits(f"{path} is not a regular file")
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise YamlError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if len(data) > MAX_BYTES:
-        raise BeyondLimits(f"{path} is over {MAX_BYTES // 1024} KiB, too large to be a file of options")
+        raise YamlBeyondLimits(f"{path} is over {MAX_BYTES // 1024} KiB, too large to be a file of options")
     return data
 
 
@@ -87,11 +87,11 @@ def _decode(data: bytes) -> tuple[str, str]:
         return data.decode("cp1252", "replace"), "Windows-1252"
 
 
-def _parse(path: str, text: str, encoding: str) -> Document:
+def _parse(path: str, text: str, encoding: str) -> YamlDocument:
     loader = _Loader(text)
     root = loader.get_single_node()
     if root is None or root.tag.endswith(":null"):
-        return Document((), encoding, empty=True)
+        return YamlDocument((), encoding, empty=True)
     if not isinstance(root, yaml.MappingNode):
         raise YamlError(f"{path}:{root.start_mark.line + 1}: expected `key: value` lines, with a space after the colon")
     _expanded_size(root, {})
@@ -105,8 +105,8 @@ def _parse(path: str, text: str, encoding: str) -> Document:
             built = [loader.construct_object(node, deep=True) for node in (key, value)]
         except (ValueError, TypeError, LookupError, AttributeError):  # PyYAML's, for 2024-13-45 or `!!int x`
             raise YamlError(f"{path}:{line}: YAML cannot read this value; put it in quotes") from None
-        entries.append(Entry(built[0], built[1], line, value.value if isinstance(value, yaml.ScalarNode) else None))
-    return Document(tuple(entries), encoding)
+        entries.append(YamlEntry(built[0], built[1], line, value.value if isinstance(value, yaml.ScalarNode) else None))
+    return YamlDocument(tuple(entries), encoding)
 
 
 def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:

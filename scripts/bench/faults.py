@@ -16,7 +16,7 @@ from tests.support import is_running
 ARMS = (PEER, PLAIN, FULL)
 IN_FLIGHT = 0.5  # an answer this soon after the fault was already on its way
 # How long a supervisor is given before it counts as not recovering: well beyond the slowest that does.
-PATIENCE = {"engine frozen": 70, "hopeless": 30, "stand-in": 30}
+TIMEOUT = {"engine frozen": 70, "hopeless": 30, "stand-in": 30}
 REAL_FAULTS = {
     "engine killed": ("EngineCore", signal.SIGKILL),
     "API server killed": ("api", signal.SIGKILL),
@@ -32,7 +32,7 @@ def strike(server, fault):
     old = [api := server.find("api"), *api.children(recursive=True)]
     victim, at = server.find(title), now()
     victim.send_signal(number)
-    back = until(lambda: load.first_answer(at + IN_FLIGHT), PATIENCE.get(fault, 120))
+    back = until(lambda: load.first_answer(at + IN_FLIGHT), TIMEOUT.get(fault, 120))
     trial = {"outage": back and back - at, "failed": load.failures(), "left": sum(map(is_running, old))}
     if not back:  # the clients still wait; the supervisor is helped out for the next trial
         trial["failed"] += 4
@@ -53,7 +53,7 @@ def hopeless(arm, real):
     """No supervisor can help. The measure is how soon it says so, and how many launches that takes."""
     words = [real.gpt2, *real.ARGS, "--no-enable-chunked-prefill", "--max-num-batched-tokens", 512]
     server = Server(arm, real, words)
-    ended = until(lambda: server.process.poll() is not None and now(), PATIENCE["hopeless"])
+    ended = until(lambda: server.process.poll() is not None and now(), TIMEOUT["hopeless"])
     launches = sum(" spawned: " in line or "vguard: cause:" in line for _, line in server.lines)
     server.close()
     return {"verdict": ended - server.began if ended else None, "launches": launches}
@@ -66,8 +66,8 @@ def repeating_crash(arm, real):
         standin.script({"when": "float(arg('--gpu-memory-utilization')) > 0.87", "crash": GPU_OOM})
         words = ["m", "--gpu-memory-utilization", 0.95]
         server = Server(arm, real, words, standin.executable).wait_until_ready()
-        load, at = Load(server.url, patience=PATIENCE["stand-in"]), now()
-        back = until(lambda: load.first_answer(at), PATIENCE["stand-in"])
+        load, at = Load(server.url, timeout=TIMEOUT["stand-in"]), now()
+        back = until(lambda: load.first_answer(at), TIMEOUT["stand-in"])
         current = {standin.starts[-1]["pid"], *standin.starts[-1]["children"]}
         left = sum(process.pid not in current for process in standin.living())
         trial = {"outage": back and back - at, "failed": load.failures(), "left": left}

@@ -3,7 +3,7 @@
 from statistics import median
 
 from scripts.bench import throughput
-from scripts.bench.faults import ARMS, PATIENCE, REAL_FAULTS
+from scripts.bench.faults import ARMS, REAL_FAULTS, TIMEOUT
 from scripts.bench.server import FULL, PEER, PLAIN
 
 TITLES = {"stand-in": "out of memory until the settings drop (stand-in)"}
@@ -24,7 +24,7 @@ def column(trials, key):
 
 def timed(trials, key, fault, never):
     values = column(trials, key)
-    missing = f"{never} in {PATIENCE.get(fault, 120)} s"
+    missing = f"{never} in {TIMEOUT.get(fault, 120)} s"
     if len(values) == len(trials):
         return spread(values)
     return f"{spread(values)}; {len(trials) - len(values)} with {missing}" if values else missing
@@ -151,7 +151,7 @@ def draw(faults, path):
     for offset, (arm, colour) in enumerate(zip(ARMS, ("#999999", "#2166ac", "#1b9e77"), strict=True)):
         for row, fault in enumerate(REAL_FAULTS):
             values, place = column(faults[fault][arm], "outage"), row + (offset - 1) * 0.27
-            length = median(values) if values else PATIENCE.get(fault, 120)
+            length = median(values) if values else TIMEOUT.get(fault, 120)
             bar = axes.barh(place, length, 0.25, color=colour, hatch="" if values else "//", label="" if row else arm)
             axes.bar_label(bar, [f"{length:.1f}" if values else "no recovery"], padding=3, fontsize=9)
     axes.set_yticks(range(len(REAL_FAULTS)), list(REAL_FAULTS))

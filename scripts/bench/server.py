@@ -13,7 +13,7 @@ import psutil
 
 from tests.support import free_port, is_running
 from tests.support.guard import VGUARD
-from vguard.engine import procfs
+from vguard.engine.process import procfs
 
 PEER, PLAIN, FULL = "standard-supervisor", "vguard", "vguard --standby --shield"
 START_LIMIT = 300
@@ -25,7 +25,7 @@ def now():
 
 
 def born(pid):
-    return procfs.look(pid).born / os.sysconf("SC_CLK_TCK")
+    return procfs.read_stat(pid).born / os.sysconf("SC_CLK_TCK")
 
 
 def cpu_seconds(processes):
@@ -122,10 +122,10 @@ class Server:
 class Load:
     """Clients that each ask for a few tokens, over and over, with no retry of their own."""
 
-    def __init__(self, url, clients=4, pause=0.25, patience=120):
+    def __init__(self, url, clients=4, pause=0.25, timeout=120):
         self.results = []  # when each request ended, and whether it was answered
         self._done, self._numbers = threading.Event(), itertools.count(100)
-        self._client = httpx.Client(base_url=url, trust_env=False, timeout=patience)
+        self._client = httpx.Client(base_url=url, trust_env=False, timeout=timeout)
         self._threads = [
             threading.Thread(target=self._ask, args=(pause, index / clients), daemon=True) for index in range(clients)
         ]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.diagnosis.logs import CASES, as_bytes, cause, real_log, scan, traffic
-from vguard.model.failure import Hint
+from vguard.core.failure import Hint
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 HALF = as_bytes(traffic(25_000))

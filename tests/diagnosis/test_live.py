@@ -21,21 +21,21 @@ from tests.diagnosis.logs import (
     scan,
     worker_error,
 )
+from vguard.core.failure import Hang, Hint, HostEvidence
+from vguard.core.gpu import Gpu, Xid
 from vguard.diagnosis.scanner import LogScanner
-from vguard.model.failure import Hang, Hint, Scene
-from vguard.model.gpu import Gpu, Xid
 
 MIB = 2**20
 STUCK = Hang("no token for 330 s", ("EngineCore is stopped",))
 TIMEOUT = crash("TimeoutError: RPC call to execute_model timed out.")
 
 
-def live(*parts, **scene):
-    return scan(*parts).diagnose(Scene(**{"phase": "serving", **scene}))
+def live(*parts, **host):
+    return scan(*parts).diagnose(HostEvidence(**{"phase": "serving", **host}))
 
 
 @pytest.mark.parametrize(
-    ("log", "scene", "expected"),
+    ("log", "host", "expected"),
     [
         ([], {"exit_status": 0}, "silent_death"),
         (VANISHED, {"child_signals": (signal.SIGKILL,)}, "silent_death"),
@@ -55,8 +55,8 @@ def live(*parts, **scene):
         ([*worker_error(OOM), ANSWERED], {"hang": STUCK}, "gpu_oom"),
     ],
 )
-def test_the_host_fills_in_what_the_log_lacks(log, scene, expected):
-    assert live(SERVING, log, **scene).cause.value == expected
+def test_the_host_fills_in_what_the_log_lacks(log, host, expected):
+    assert live(SERVING, log, **host).cause.value == expected
 
 
 def test_a_broken_gpu_does_not_explain_a_wrong_argument():
@@ -88,17 +88,17 @@ def test_a_kill_at_any_point_of_a_real_start_is_a_silent_death():
 def test_serving_clears_whatever_the_start_printed():
     scanner = scan(STARTING, failed_start(OOM))
     scanner.mark_serving()
-    assert scanner.diagnose(Scene("serving", exit_status=0)).cause.value == "silent_death"
+    assert scanner.diagnose(HostEvidence("serving", exit_status=0)).cause.value == "silent_death"
 
 
 def test_proof_of_life_clears_an_error_but_one_late_proof_does_not_clear_a_crash():
     survived, crashed = scan(SERVING, worker_error(OOM)), scan(SERVING, crash(OOM))
     survived.mark_alive()
     crashed.mark_alive()
-    assert survived.diagnose(Scene("serving", exit_status=0)).cause.value == "silent_death"
-    assert crashed.diagnose(Scene("serving", exit_status=0)).cause.value == "gpu_oom"
+    assert survived.diagnose(HostEvidence("serving", exit_status=0)).cause.value == "silent_death"
+    assert crashed.diagnose(HostEvidence("serving", exit_status=0)).cause.value == "gpu_oom"
     crashed.mark_alive()
-    assert crashed.diagnose(Scene("serving", exit_status=0)).cause.value == "silent_death"
+    assert crashed.diagnose(HostEvidence("serving", exit_status=0)).cause.value == "silent_death"
 
 
 def test_stages_of_a_start():
@@ -166,7 +166,7 @@ def test_stderr_overtaking_stdout_changes_no_answer(stdout, expected):
     scanner = scan(SERVING)
     scanner.feed(b"INFO:     Shutting down\n", 1)
     scanner.feed(as_bytes(stdout), 0)
-    assert scanner.diagnose(Scene("serving", exit_status=0)).cause.value == expected
+    assert scanner.diagnose(HostEvidence("serving", exit_status=0)).cause.value == expected
 
 
 def test_a_headless_ranks_last_line_is_not_a_request_to_stop():
@@ -190,4 +190,4 @@ def test_the_cause_of_a_failed_start_does_not_depend_on_which_stream_is_read_fir
             scanner.feed(b"".join(streams[early][:cut]), early)
             scanner.feed(b"".join(streams[late]), late)
             scanner.feed(b"".join(streams[early][cut:]), early)
-            assert scanner.diagnose(Scene("startup", exit_status=1)).cause == cause, (early, cut)
+            assert scanner.diagnose(HostEvidence("startup", exit_status=1)).cause == cause, (early, cut)

@@ -22,8 +22,8 @@ from tests.diagnosis.logs import (
     traceback,
     worker_error,
 )
+from vguard.core.failure import Cause, Hint, HostEvidence
 from vguard.diagnosis.scanner import LogScanner
-from vguard.model.failure import Cause, Hint, Scene
 
 ALL_LINES = sorted({line for case in CASES for line in case["log"]})
 FATAL = ["EngineCore encountered a fatal error.", *traceback(OOM, "vllm/v1/engine/core.py:step")]
@@ -104,7 +104,7 @@ def test_each_stream_keeps_its_own_partial_line():
 def test_any_shreds_of_logs_get_an_answer(shreds):
     scanner = scan(*(line[:cut] + junk + b"\n" if torn else line + b"\n" for line, cut, junk, torn in shreds))
     assert all(item.line >= 1 for item in scanner.diagnose().evidence)
-    death = scanner.diagnose(Scene("serving", exit_status=0))
+    death = scanner.diagnose(HostEvidence("serving", exit_status=0))
     assert death.cause is not Cause.NONE or death.hints == {Hint.CLEAN_SHUTDOWN}
 
 

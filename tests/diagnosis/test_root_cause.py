@@ -24,7 +24,7 @@ from tests.diagnosis.logs import (
     traceback,
     worker_error,
 )
-from vguard.model.failure import Hint
+from vguard.core.failure import Hint
 
 RPC_TIMEOUT = crash("TimeoutError: RPC call to execute_model timed out.")
 WATCHDOG = "[rank0]:[E603 09:25:41.1 ProcessGroupNCCL.cpp:632] [Rank 0] Watchdog caught collective operation timeout: x"

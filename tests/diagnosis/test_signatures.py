@@ -7,9 +7,9 @@ import pytest
 
 from tests.diagnosis.logs import API, ENGINE, OOM, SERVING, STARTING, crash, failed_start, logged, scan, stats
 from tests.support import ROOT
+from vguard.core.failure import Cause, Hint, LoggedFigures
 from vguard.diagnosis.advice import advice_for
 from vguard.diagnosis.signatures import SIGNATURES
-from vguard.model.failure import Cause, Figures, Hint
 
 CHAINED = "\n\nThe above exception was the direct cause of the following exception:\n\n"
 NO_FILES = "ValueError: Invalid repository ID or local directory specified: 'a/b'."
@@ -146,7 +146,7 @@ def test_figures_of_a_start_and_its_crash():
     )
     dump = f"Dumping scheduler output for model execution: ids={list(range(60_000))}, total_num_scheduled_tokens=6001"
     lines = [*STARTING, *start, *stats(running=57), *stats(running=4), *logged(ENGINE, "ERROR", dump), *crash(OOM)]
-    assert scan(lines).diagnose().figures == Figures(
+    assert scan(lines).diagnose().figures == LoggedFigures(
         batched_tokens=8192,
         max_model_len=90112,
         weights_gib=15.25,
@@ -172,7 +172,7 @@ def test_figures_of_a_start_and_its_crash():
     ],
 )
 def test_figures_in_an_error(message, figures):
-    assert scan(failed_start(f"ValueError: {message}")).diagnose().figures == Figures(**figures)
+    assert scan(failed_start(f"ValueError: {message}")).diagnose().figures == LoggedFigures(**figures)
 
 
 @pytest.mark.parametrize(

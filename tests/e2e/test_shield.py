@@ -31,7 +31,7 @@ def proxy_of(running):
     def find():
         for process in psutil.Process(running.pid).children():
             with contextlib.suppress(psutil.Error):
-                if "vguard.shield.process" in process.cmdline():
+                if "vguard.shield.proxy.process" in process.cmdline():
                     return process
         return None
 

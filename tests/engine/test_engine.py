@@ -7,10 +7,10 @@ import threading
 import pytest
 
 from vguard.engine.engine import Engine
-from vguard.engine.outlet import Outlets
-from vguard.engine.pump import Pump
-from vguard.engine.shm_files import ShmFiles
-from vguard.engine.tree import Tree
+from vguard.engine.output.outlet import Outlets
+from vguard.engine.output.pump import OutputPump
+from vguard.engine.process.shm_files import ShmFiles
+from vguard.engine.process.tree import ProcessTree
 from vguard.launch.read import read_command
 
 
@@ -31,7 +31,7 @@ def test_files_that_cannot_be_read_do_not_hold_up_the_removal(blocks):
     over = threading.Event()
 
     async def start_and_remove():
-        tree, pump = Tree(print), Pump(Outlets())
+        tree, pump = ProcessTree(print), OutputPump(Outlets())
         tree.shm = Unreadable(over.wait if blocks else lambda: 1 / 0)
         engine = Engine(read_command(["sleep", "600"], {}, None), tree, pump, print)
         await tree.start(["sleep", "600"], os.environ, pump.inlets)

@@ -8,8 +8,8 @@ import pytest
 
 from tests.nvml.launches import launch_with
 from tests.support import wait_for
-from vguard.host.gpu_monitor import GpuMonitor
-from vguard.host.gpus import read_gpus
+from vguard.host.gpu.monitor import GpuMonitor
+from vguard.host.gpu.nvml import read_gpus
 
 pytestmark = pytest.mark.gpu
 

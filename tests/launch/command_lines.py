@@ -2,7 +2,7 @@
 
 import json
 
-from vguard.launch.table import entries
+from vguard.releases.table import entries
 
 GOOD = {
     "--port": ["8001", " 9000", "1_024"],

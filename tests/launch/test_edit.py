@@ -3,11 +3,10 @@ from random import Random
 import pytest
 
 from tests.launch import command_lines
-from vguard.launch.edit import arguments, command_line, environment
-from vguard.launch.flags import can_change
+from vguard.core.launch import Change
+from vguard.core.version import NEWEST, OLDEST, Version, parse_version
+from vguard.launch.edit import arguments, can_change, command_line, environment
 from vguard.launch.read import read_command, read_serve
-from vguard.model.launch import Change
-from vguard.model.version import NEWEST, OLDEST, Version, parse_version
 
 
 def read(words, version="0.35.0"):

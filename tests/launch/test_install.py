@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from vguard.core.exits import Refusal
 from vguard.launch.install import Install, find_vllm, inspect_install
-from vguard.model.exits import Refusal
 
 SITE = "lib/python3.12/site-packages"
 MODULE = "vllm.entrypoints.openai.api_server"

@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import shared_file
+from vguard.core.version import NEWEST, OLDEST, Version, parse_version
 from vguard.launch.edit import command_line
 from vguard.launch.endpoint import endpoint, instance_name
-from vguard.launch.flags import has_flag, nearest_flag, successor
 from vguard.launch.read import read_command, read_serve, wants_help
 from vguard.launch.secrets import masked_command
-from vguard.launch.table import entries
-from vguard.model.version import NEWEST, OLDEST, Version, parse_version
+from vguard.releases.hints import nearest_flag, successor
+from vguard.releases.table import entries, has_flag
 
 MODULE = "vllm.entrypoints.openai.api_server"
 

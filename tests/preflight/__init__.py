@@ -4,11 +4,11 @@ import json
 import shlex
 from dataclasses import replace
 
-from vguard.launch.model_config import describe
+from vguard.checkpoint.config import describe
+from vguard.core.facts import Facts, Weights
+from vguard.core.gpu import Gpu
+from vguard.core.version import parse_version
 from vguard.launch.read import read_serve
-from vguard.model.facts import Facts, Weights
-from vguard.model.gpu import Gpu
-from vguard.model.version import parse_version
 from vguard.preflight.run import RULES, run_rules
 
 MIB, GIB = 2**20, 2**30

@@ -5,7 +5,7 @@ import pytest
 
 from tests.preflight import GIB, LLAMA_8B, checked, facts_for, found, gpus, launch, severity
 from tests.support import shared_file
-from vguard.launch.model_config import describe
+from vguard.checkpoint.config import describe
 from vguard.preflight.fit import estimate, kv_bytes_per_token, summarize
 
 LLAMA_70B = {**LLAMA_8B, "hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64}

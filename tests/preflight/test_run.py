@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from tests.preflight import GIB, LLAMA_8B, MIB, VISION, checked, facts_for, gpus, launch
 from tests.support import ROOT, shared_file
-from vguard.cli.check_view import check_document, check_text
-from vguard.cli.facts import gather_facts
+from vguard.cli.views.check import check_document, check_text
+from vguard.core.facts import Facts, VllmSupport
+from vguard.core.version import NEWEST
+from vguard.host.facts import gather_facts
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_command, read_serve
-from vguard.model.facts import Facts, Support
-from vguard.model.version import NEWEST
 from vguard.preflight.fit import summarize
 from vguard.preflight.rule import rule
 from vguard.preflight.run import rule_ids, run_rule, run_rules
@@ -69,7 +69,7 @@ def test_an_opaque_launch_is_never_refused():
 def test_published_commands_are_read_right_and_never_refused(tmp_path):
     lines = shared_file("cases/published-commands.jsonl").read_text().splitlines()
     install = inspect_install([str(tmp_path / "absent"), "serve"], {})
-    host = {"shm_free": 512 * GIB, "memory_limit": 2048 * GIB, "support": Support(True, True), **gpus(64, 192)}
+    host = {"shm_free": 512 * GIB, "memory_limit": 2048 * GIB, "support": VllmSupport(True, True), **gpus(64, 192)}
     wrong = []
     for case in map(json.loads, lines):
         subject = read_serve("vllm", case["argv"], {"HOME": str(tmp_path), **case["env"]}, NEWEST)

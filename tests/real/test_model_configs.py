@@ -8,7 +8,7 @@ import pytest
 
 from tests.preflight import launch
 from tests.support.real import START_TIMEOUT
-from vguard.launch.model_files import read_model
+from vguard.checkpoint.files import read_model
 
 pytestmark = pytest.mark.real
 

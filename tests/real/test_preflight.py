@@ -19,9 +19,9 @@ from tests.preflight import launch, write_model
 from tests.support import free_port, wait_for
 from tests.support.guard import Guard
 from tests.support.real import START_TIMEOUT
+from vguard.checkpoint.files import read_model
 from vguard.launch.install import inspect_install
-from vguard.launch.model_files import read_model
-from vguard.launch.model_support import read_support
+from vguard.launch.support import read_support
 from vguard.preflight.fit import kv_bytes_per_token
 from vguard.preflight.run import RULES
 

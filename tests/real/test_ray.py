@@ -10,11 +10,11 @@ import pytest
 from tests.real.ray_nodes import Cluster, Memory
 from tests.support import is_running, wait_for
 from tests.support.real import START_TIMEOUT, titled
-from vguard.engine.ray_cluster import ray_obstacle
+from vguard.cluster.ray_cluster import ray_obstacle
+from vguard.core.failure import Cause
+from vguard.core.version import NEWEST
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_serve
-from vguard.model.failure import Cause
-from vguard.model.version import NEWEST
 
 # They share the second cluster; and a group is begun early, so that these long tests do not end the run alone.
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("ray")]
@@ -184,7 +184,7 @@ def test_tokens_and_records_are_reported_as_what_they_are(real, new_cluster):
     missing = {name: value for name, value in recorded.items() if name != "RAY_AUTH_TOKEN"}
     for env in (missing, {**recorded, "RAY_AUTH_TOKEN": "another"}, {**missing, "RAY_AUTH_MODE": "disabled"}):
         found = obstacle(real, env)
-        assert (found.cause, found.patience) == (Cause.ENVIRONMENT, 0), found
+        assert (found.cause, found.timeout) == (Cause.ENVIRONMENT, 0), found
         assert "authentication token" in found.text
 
     head.kill()

@@ -7,10 +7,10 @@ import pytest
 from tests.recovery.support import Story
 from tests.support import free_port
 from tests.support.real import START_TIMEOUT
+from vguard.core.failure import Hint
+from vguard.core.version import parse_version
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_serve
-from vguard.model.failure import Hint
-from vguard.model.version import parse_version
 from vguard.recovery import names
 from vguard.store.instance import InstanceStore
 

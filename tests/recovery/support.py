@@ -2,13 +2,14 @@
 
 import shlex
 
+from vguard.core.facts import ModelFacts
+from vguard.core.failure import Cause, Diagnosis, LoggedFigures
+from vguard.core.gpu import Gpu
+from vguard.core.version import parse_version
 from vguard.launch.read import read_command, read_serve
-from vguard.model.facts import ModelFacts
-from vguard.model.failure import Cause, Diagnosis, Figures
-from vguard.model.gpu import Gpu
-from vguard.model.version import parse_version
-from vguard.recovery.history import resumed, served
-from vguard.recovery.plan import Context, plan
+from vguard.recovery.history_updates import resumed, served
+from vguard.recovery.plan import plan
+from vguard.recovery.situation import RecoveryContext
 
 GIB = 2**30
 TEXT = ModelFacts(multimodal=False, max_len=32768)
@@ -41,13 +42,15 @@ class Story:
         return {change.name: change.new for change in self.history.degraded}
 
     def serve(self, seconds=30, **figures):
-        self.history = served(self.history, self.base, Figures(**figures), self.now)
+        self.history = served(self.history, self.base, LoggedFigures(**figures), self.now)
         self.now += seconds
 
     def fail(self, cause, phase, hints=(), **figures):
         self.now += 10
-        diagnosis = Diagnosis(Cause(cause), phase, "it failed", hints=frozenset(hints), figures=Figures(**figures))
-        self.plan = plan(diagnosis, self.base, self.history, Context(self.degrade, self.now, **self.context))
+        diagnosis = Diagnosis(
+            Cause(cause), phase, "it failed", hints=frozenset(hints), figures=LoggedFigures(**figures)
+        )
+        self.plan = plan(diagnosis, self.base, self.history, RecoveryContext(self.degrade, self.now, **self.context))
         self.history = self.plan.history
         return {step.name: step.new for step in self.plan.steps}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.recovery.support import TEXT, VISION, Story, gpu
-from vguard.model.failure import Hint
+from vguard.core.failure import Hint
 from vguard.recovery import names
 from vguard.recovery.names import ASYNC, BACKEND, BATCH, EAGER, MM_LIMIT, RAY_GET, RAY_SUBMIT, SEQUENCES, USE_V1
 from vguard.recovery.plan import MAX_WAITS

@@ -8,15 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.recovery.support import TEXT, VISION, Story, gpu
-from vguard.launch import defaults
+from vguard.core.documents import plain
+from vguard.core.failure import Cause, Hint
+from vguard.core.history import History
 from vguard.launch.edit import command_line, environment
-from vguard.launch.flags import has_flag
 from vguard.launch.read import read_serve
-from vguard.model.documents import plain
-from vguard.model.failure import Cause, Hint
-from vguard.model.history import History
 from vguard.recovery import names
 from vguard.recovery.plan import MAX_WAITS
+from vguard.releases import defaults
+from vguard.releases.table import has_flag
 from vguard.store import codec
 
 PROMISED = "--dtype half --quantization awq --tensor-parallel-size 2 --port 8123 --host 127.0.0.1 --api-key example-key"

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.recovery.support import VISION, Story
-from vguard.model.failure import Hint
+from vguard.core.failure import Hint
 from vguard.recovery.names import BACKEND, BATCH, EAGER, SEQUENCES, UTILIZATION
 
 LIMITS = "--max-num-seqs 256 --max-num-batched-tokens 8192 --gpu-memory-utilization 0.9"

@@ -9,8 +9,8 @@ import pytest
 
 from tests.report.values import EVENTFUL, SERVING, until
 from tests.support import free_port
-from vguard.model.documents import status_document
-from vguard.model.status import State
+from vguard.core.documents import status_document
+from vguard.core.status import PublicState
 from vguard.report.admin import MAX_CONNECTIONS, ROUTES, AdminServer
 from vguard.report.metrics import render_metrics
 
@@ -54,7 +54,7 @@ def on_port():
 def test_alive_in_every_state_and_ready_only_while_serving(on_port):
     async def scenario(port):
         assert [(await port.ask(path))[0] for path in ROUTES] == [200, 503, 503, 503]
-        for state in get_args(State):
+        for state in get_args(PublicState):
             port.server.show(replace(SERVING, state=state))
             assert (await port.ask("/livez"))[0] == 200
             assert await port.ask("/readyz?verbose") == (200 if state == "serving" else 503, f"{state}\n".encode())

@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.report.values import EVENTFUL, STARTING
 from vguard import __version__
-from vguard.model.failure import Cause
+from vguard.core.failure import Cause
 from vguard.report.metrics import render_metrics
 
 

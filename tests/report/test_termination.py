@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.report.values import OOM
-from vguard.model.status import Notice
+from vguard.core.status import Notice
 from vguard.report.termination import TerminationLog, write_termination_log
 
 

@@ -8,7 +8,7 @@ import trustme
 from tests.deploy.listeners import Receiver
 from tests.report.values import OOM, until
 from tests.support import free_port
-from vguard.model.status import Notice
+from vguard.core.status import Notice
 from vguard.report.webhook import ATTEMPTS, BACKLOG, Webhook, webhook_body
 
 INCIDENT = Notice("incident", "gpu_oom; restarting", OOM)

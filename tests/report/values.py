@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from vguard.model.failure import Cause, Evidence
-from vguard.model.gpu import Gpu
-from vguard.model.launch import Change
-from vguard.model.status import Incident, Status
+from vguard.core.failure import Cause, Evidence
+from vguard.core.gpu import Gpu
+from vguard.core.launch import Change
+from vguard.core.status import Incident, Status
 
 FEWER = Change("--max-num-seqs", 256, 64, "less memory for each step")
 OOM = Incident(

@@ -11,10 +11,10 @@ import pytest
 from aiohttp import web
 
 from tests.standin import toy_model
-from vguard.model.launch import Endpoint
-from vguard.shield.config import Config, Traits
-from vguard.shield.link import Shield
-from vguard.shield.process import remove
+from vguard.core.launch import Endpoint
+from vguard.shield.config import ProxyConfig, ServerTraits
+from vguard.shield.link import ProxyLink
+from vguard.shield.proxy.process import remove
 from vguard.shield.sockets import PrivateAddress, listen
 
 SSE = {"Content-Type": "text/event-stream"}
@@ -74,7 +74,7 @@ class Rig:
         self._server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
         remove([self._address])
         self._listener = await asyncio.get_running_loop().create_unix_server(self._server, self._address, backlog=2048)
-        self.shield.up(Traits())
+        self.shield.up(ServerTraits())
         await self.until_health(200)
 
     def vanish(self):
@@ -122,7 +122,7 @@ async def rig(handler=talk, client_tls=True, **config):
     private, said = PrivateAddress(as_file=True), []
     listener = listen(Endpoint(host="127.0.0.1", port=0))
     url = f"http{'s' if 'tls' in config else ''}://127.0.0.1:{listener.getsockname()[1]}"
-    shield = Shield(listener, Config(**config), private.address, said.append)
+    shield = ProxyLink(listener, ProxyConfig(**config), private.address, said.append)
     connector = aiohttp.TCPConnector(limit=0, ssl=client_tls)
     async with aiohttp.ClientSession(connector=connector, auto_decompress=False) as session:
         made = Rig(shield, private.address, url, session, said)

@@ -1,11 +1,11 @@
 import pytest
 
+from vguard.core.version import parse_version
 from vguard.launch.edit import command_line, environment
 from vguard.launch.endpoint import endpoint
 from vguard.launch.read import read_command, read_serve
-from vguard.model.version import parse_version
 from vguard.shield import placement
-from vguard.shield.config import Tls, Traits
+from vguard.shield.config import ServerTraits, TlsConfig
 
 
 def launch(*words, version="0.35.0", **env):
@@ -39,7 +39,7 @@ def test_tls_moves_to_the_shield_and_the_key_stays_with_vllm_too(tmp_path):
     config.write_text("ssl-certfile: /c.pem\nssl-cert-reqs: 2\nenable-ssl-refresh: true\n")
     given = launch("--config", str(config), "--ssl-keyfile", "/k.pem", "--ssl-ca-certs", "/ca.pem", "--api-key", "k")
     assert placement.why_not(given, endpoint(given), "act") is None
-    assert placement.tls_of(given) == Tls("/c.pem", "/k.pem", "/ca.pem", 2, None, True)
+    assert placement.tls_of(given) == TlsConfig("/c.pem", "/k.pem", "/ca.pem", 2, None, True)
     private = endpoint(as_run(given, "/run/x/vllm.sock"))
     assert (private.uds, private.tls, private.unprobeable, private.api_keys) == (
         "/run/x/vllm.sock",
@@ -74,17 +74,21 @@ def test_the_guarded_routes_follow_the_version(version, guarded):
 @pytest.mark.parametrize(
     ("given", "file", "traits"),
     [
-        (launch(), {"repetition_penalty": 1.05}, Traits()),
-        (launch(version="0.10.1"), {}, Traits(token_ids=False)),
-        (launch("--middleware", "a.b"), {}, Traits(token_ids=False)),
-        (launch("--reasoning-parser", "qwen3"), {}, Traits(reasoning_parser=True)),
-        (launch(), {"presence_penalty": 1.5, "max_new_tokens": 9}, Traits(penalties=True, default_max_tokens=9)),
-        (launch(version="0.15.1"), {"max_new_tokens": 9}, Traits(default_max_tokens=9, max_tokens_cap=9)),
-        (launch("--generation-config", "/g"), {"max_new_tokens": 9}, Traits(default_max_tokens=9, max_tokens_cap=9)),
+        (launch(), {"repetition_penalty": 1.05}, ServerTraits()),
+        (launch(version="0.10.1"), {}, ServerTraits(token_ids=False)),
+        (launch("--middleware", "a.b"), {}, ServerTraits(token_ids=False)),
+        (launch("--reasoning-parser", "qwen3"), {}, ServerTraits(reasoning_parser=True)),
+        (launch(), {"presence_penalty": 1.5, "max_new_tokens": 9}, ServerTraits(penalties=True, default_max_tokens=9)),
+        (launch(version="0.15.1"), {"max_new_tokens": 9}, ServerTraits(default_max_tokens=9, max_tokens_cap=9)),
+        (
+            launch("--generation-config", "/g"),
+            {"max_new_tokens": 9},
+            ServerTraits(default_max_tokens=9, max_tokens_cap=9),
+        ),
         (
             launch("--override-generation-config", '{"max_new_tokens": 5, "presence_penalty": 0}'),
             {"presence_penalty": 1.5},
-            Traits(default_max_tokens=5, max_tokens_cap=5),
+            ServerTraits(default_max_tokens=5, max_tokens_cap=5),
         ),
     ],
 )

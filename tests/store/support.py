@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from vguard.model.failure import Cause, Evidence, Figures, Hint
-from vguard.model.gpu import Gpu, GpuProcess
-from vguard.model.history import Failure, History, Step
-from vguard.model.launch import Change
-from vguard.model.status import Incident, Status
+from vguard.core.failure import Cause, Evidence, Hint, LoggedFigures
+from vguard.core.gpu import Gpu, GpuProcess
+from vguard.core.history import AppliedRemedy, History, PastFailure
+from vguard.core.launch import Change
+from vguard.core.status import Incident, Status
 
 GIB = 2**30
 CUT = Change("--gpu-memory-utilization", 0.9, 0.85, "gpu_oom: leaves more GPU memory free")
@@ -54,19 +54,19 @@ STATUS = Status(
     vllm_version="0.35.0",
     address="http://127.0.0.1:8000",
 )
-FAILURE = Failure(Cause.GPU_OOM, "serving", 1767268800.0)
-FIGURES = Figures(8192, 32768, 15.0, 50.5, 400000, 79.1, 30000, 190, 40, 3000, 2496, "image", 3)
+FAILURE = PastFailure(Cause.GPU_OOM, "serving", 1767268800.0)
+FIGURES = LoggedFigures(8192, 32768, 15.0, 50.5, 400000, 79.1, 30000, 190, 40, 3000, 2496, "image", 3)
 HISTORY = History(
     fingerprint="",
     served_at=1767268842.5,
     pinned_length=32768,
     first_peak=40,
-    steps=(Step("headroom", FAILURE, (CUT,), (), (Hint.CUDA_GRAPH,), FIGURES, True),),
+    steps=(AppliedRemedy("headroom", FAILURE, (CUT,), (), (Hint.CUDA_GRAPH,), FIGURES, True),),
     spent=("headroom",),
     barred=(Change("--limit-mm-per-prompt", {"image": 4}, {"image": 3}, "multimodal_mismatch: at most image=3"),),
     failed_starts=("0123456789abcdef",),
     failures=(FAILURE,),
-    retries=(Failure(Cause.RAY_CLUSTER, "startup", 1767268700.0),),
+    retries=(PastFailure(Cause.RAY_CLUSTER, "startup", 1767268700.0),),
 )
 
 

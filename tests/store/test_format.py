@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from tests.recovery.support import launch_of
 from tests.store.support import CUT, HISTORY, INCIDENT, STATUS
 from tests.support import ROOT
-from vguard.cli.incidents_view import incident_markdown
-from vguard.cli.status_view import status_text
-from vguard.model.documents import incident_document, plain, status_document
-from vguard.model.history import History
-from vguard.model.status import Incident
-from vguard.recovery.history import resumed
-from vguard.store import codec, survey
+from vguard.cli.views.incidents import incident_markdown
+from vguard.cli.views.status import status_text
+from vguard.core.documents import incident_document, plain, status_document
+from vguard.core.history import History
+from vguard.core.status import Incident
+from vguard.recovery.history_updates import resumed
+from vguard.store import codec, discovery
 
 SAMPLE = ROOT / "tests/fixtures/state-format-1"
 
@@ -33,7 +33,7 @@ def holds(new, old):
 
 def test_the_sample_opens_whole(tmp_path, open_store, warnings):
     shutil.copytree(SAMPLE, tmp_path / "state")
-    ended = survey.look(tmp_path / "state/8000")
+    ended = discovery.look(tmp_path / "state/8000")
     assert (ended.summary.state, ended.summary.restarts, ended.running) == ("stopped", 1, False)
     assert ended.document["degraded"][CUT.name]["to"] == 0.85
     store = open_store()
@@ -61,7 +61,7 @@ def test_what_is_written_today_has_every_field_of_the_sample(open_store):
 
 def test_unknown_fields_are_skipped_and_a_newer_format_is_not_guessed_at():
     assert codec.build(History, {"fingerprint": "f", "later": 1}) == History("f")
-    with pytest.raises(codec.Unreadable, match="newer vguard"):
+    with pytest.raises(codec.UnreadableFile, match="newer vguard"):
         codec.parse(b'{"format": 2}')
 
 
@@ -90,11 +90,15 @@ def test_a_damaged_file_is_either_unreadable_or_usable(data):
     uses = [
         (History, plain(history), lambda value: resumed(value, base, "safe")),
         (Incident, incident_document(INCIDENT), incident_markdown),
-        (survey.Summary, status_document(STATUS), lambda value: status_text(survey.Instance(ROOT, True, {}, value), 0)),
+        (
+            discovery.StatusSummary,
+            status_document(STATUS),
+            lambda value: status_text(discovery.Instance(ROOT, True, {}, value), 0),
+        ),
     ]
     for kind, document, use in uses:
         try:
             value = codec.build(kind, codec.parse(damaged(document, data)))
-        except codec.Unreadable:
+        except codec.UnreadableFile:
             continue
         assert use(value)

@@ -12,9 +12,9 @@ import pytest
 
 from tests.store.support import HISTORY, INCIDENT, STATUS
 from tests.support import ROOT
-from vguard.model.exits import Refusal
-from vguard.model.failure import Evidence
-from vguard.store import codec, incidents, places, survey
+from vguard.core.exits import Refusal
+from vguard.core.failure import Evidence
+from vguard.store import codec, discovery, incidents, paths
 
 
 def numbered(number):
@@ -74,10 +74,10 @@ def test_a_folder_that_another_host_holds_is_left_to_it(tmp_path, open_store, wa
     theirs = open_store()
     (theirs.folder / "lock").write_bytes(codec.dump({"host": "elsewhere", "pid": 1}))
     ours = open_store()
-    assert ours.folder == places.host_folder(tmp_path / "state", "8000")
+    assert ours.folder == paths.host_folder(tmp_path / "state", "8000")
     assert "elsewhere" in warnings[0]
     for name in ("8000", None):
-        assert [found.folder for found in survey.find([tmp_path / "state"], name, {})] == [ours.folder]
+        assert [found.folder for found in discovery.find([tmp_path / "state"], name, {})] == [ours.folder]
     theirs.close()
     with pytest.raises(Refusal):
         open_store()
@@ -110,7 +110,7 @@ def test_damaged_files_are_reported_and_lose_no_other_incident(open_store, warni
     (store.folder / "lock").unlink()
     for name in ("lock", "status.json", "history.json", f"incidents/{numbered(2).id}.json"):
         DAMAGE[damage](store.folder / name)
-    assert survey.look(store.folder).summary.state == "stopped"
+    assert discovery.look(store.folder).summary.state == "stopped"
     store = open_store()
     assert (store.load_history(), store.recent_incidents(9)) == (None, [numbered(1)])
     assert len(warnings) == 2
@@ -118,7 +118,7 @@ def test_damaged_files_are_reported_and_lose_no_other_incident(open_store, warni
     store.save_incident(numbered(3))
     store.save_status(STATUS)
     assert (store.load_history(), store.recent_incidents(9)) == (HISTORY, [numbered(1), numbered(3)])
-    assert survey.look(store.folder).summary.state == "serving"
+    assert discovery.look(store.folder).summary.state == "serving"
 
 
 def test_a_full_disk_loses_nothing_and_is_caught_up_with(open_store, warnings, disk):
@@ -133,14 +133,14 @@ def test_a_full_disk_loses_nothing_and_is_caught_up_with(open_store, warnings, d
     assert len(warnings) == 1
     assert "No space left" in warnings[0]
     assert incidents.load(store.folder, 9, pytest.fail) == [numbered(1)]
-    assert survey.look(store.folder).summary.state != "serving"
+    assert discovery.look(store.folder).summary.state != "serving"
     disk.free()
     store.save_status(replace(STATUS, state="restarting"))
     assert [incident.id for incident in incidents.load(store.folder, 9, pytest.fail)] == [
         numbered(1).id,
         numbered(2).id,
     ]
-    assert (store.load_history(), survey.look(store.folder).summary.state) == (HISTORY, "restarting")
+    assert (store.load_history(), discovery.look(store.folder).summary.state) == (HISTORY, "restarting")
 
 
 def test_a_read_only_folder_is_still_read_and_locked(open_store, warnings, disk):
@@ -168,7 +168,7 @@ def test_a_folder_that_is_removed_is_made_and_locked_again(open_store):
     store.save_status(STATUS)
     shutil.rmtree(store.folder.parent)
     store.save_status(STATUS)
-    assert survey.look(store.folder).running
+    assert discovery.look(store.folder).running
     with pytest.raises(Refusal):
         open_store()
 
@@ -208,7 +208,7 @@ def test_sigkill_after_any_call_of_a_write_leaves_the_old_or_the_new(tmp_path, o
     seen, drafts = set(), 0
     for folder in list((tmp_path / "state").iterdir()):
         drafts += len(list(folder.rglob(".draft-*")))
-        assert survey.look(folder).summary.state == "failed"
+        assert discovery.look(folder).summary.state == "failed"
         store = open_store(name=folder.name)
         earlier, rewritten = store.recent_incidents(9)
         assert earlier == replace(INCIDENT, id="0-earlier")
@@ -242,7 +242,7 @@ def test_a_temporary_folder_that_others_can_write_is_not_used(tmp_path, open_sto
     store.save_status(STATUS)
     assert store.load_history() is None
     assert not (store.folder / "status.json").exists()
-    assert survey.find([store.folder.parent], None, environ) == []
+    assert discovery.find([store.folder.parent], None, environ) == []
     assert "not private" in warnings[0]
 
 
@@ -255,7 +255,7 @@ def test_a_reset_by_root_leaves_the_files_to_their_owner(open_store):
     (store.folder / "lock").unlink()
     for path in (store.folder, *store.folder.iterdir()):
         os.chown(path, 65534, 65534)
-    assert survey.reset_history(store.folder, lambda history: replace(history, steps=())) == HISTORY
+    assert discovery.reset_history(store.folder, lambda history: replace(history, steps=())) == HISTORY
     assert [path.stat().st_uid for path in store.folder.iterdir()] == [65534] * 3
     assert store.load_history().degraded == ()
 
@@ -265,7 +265,7 @@ def test_a_status_that_is_being_replaced_never_reads_as_failed(open_store):
     store.save_status(STATUS)
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(lambda: [store.save_status(replace(STATUS, restarts=count)) for count in range(300)])
-        states = {survey.look(store.folder).summary.state}
+        states = {discovery.look(store.folder).summary.state}
         while not writer.done():
-            states.add(survey.look(store.folder).summary.state)
-    assert (states, survey.look(store.folder).summary.restarts) == ({"serving"}, 299)
+            states.add(discovery.look(store.folder).summary.state)
+    assert (states, discovery.look(store.folder).summary.restarts) == ({"serving"}, 299)

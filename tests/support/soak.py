@@ -19,7 +19,7 @@ HOPELESS = ("--no-enable-chunked-prefill", "--max-num-batched-tokens=512", "--ma
 OPTIONS = ("--max-restarts", "1000", "--stable-after", "0.01", "--stop-timeout", "3", "--hang-timeout", HANG_TIMEOUT)
 DAMAGE = {"engine": 5, "worker": 4, "server": 5, "traceback": 4, "term": 2, "health": 1, "freeze": 0.5, "restart": 2}
 HARMLESS = {"sigusr1": 1, "pause": 1, "keeper": 1, "chatter": 1, "daemon": 1, "reset": 1}
-HELPERS = {"--standby": "standby_child", "--shield": "vguard.shield.process"}  # and a word of their command lines
+HELPERS = {"--standby": "standby_child", "--shield": "vguard.shield.proxy.process"}  # and a word of their command lines
 STOPS = {"SIGTERM": 1, "SIGINT": 1, "twice": 1, "SIGKILL": 1, "give up": 0.5, "refusal": 0.5}
 
 

@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import click
 
-from vguard.cli.check_view import check_document, check_text
-from vguard.cli.facts import gather_facts
-from vguard.cli.passthrough import Verbatim
+from vguard.cli.passthrough import VerbatimCommand
 from vguard.cli.prepare import prepare_serve
+from vguard.cli.views.check import check_document, check_text
+from vguard.core.exits import HOPELESS, OK
+from vguard.host.facts import gather_facts
 from vguard.launch.read import wants_help
 from vguard.launch.secrets import Scrubber
-from vguard.model.exits import HOPELESS, OK
 from vguard.preflight.fit import summarize
 from vguard.preflight.run import run_rules
 from vguard.settings import Settings
 
 
-@click.command("check", cls=Verbatim, options_metavar="[--json] ARGS", add_help_option=False)
+@click.command("check", cls=VerbatimCommand, options_metavar="[--json] ARGS", add_help_option=False)
 @click.pass_context
 def command(ctx: click.Context, words: tuple[str, ...]) -> None:
     """Check a launch without starting vLLM.

@@ -7,8 +7,8 @@ from click.shell_completion import CompletionItem
 
 from vguard.cli.options import settings_from
 from vguard.cli.prepare import prepare_serve
-from vguard.launch.table import spellings
-from vguard.model.exits import Refusal
+from vguard.core.exits import Refusal
+from vguard.releases.table import spellings
 
 
 def complete_vllm_word(ctx: click.Context, typed: str) -> list[CompletionItem]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
-from vguard.cli.logfile import read_log
+from vguard.core.exits import Refusal
+from vguard.core.failure import Cause, Diagnosis
+from vguard.core.text import printable
 from vguard.diagnosis.scanner import LogScanner
 from vguard.launch.secrets import Scrubber
-from vguard.model.exits import Refusal
-from vguard.model.failure import Cause, Diagnosis
-from vguard.model.text import printable
+from vguard.logfile import read_log
 from vguard.settings import Settings
 
 _WHEN = {"startup": " at start", "serving": " while serving", None: ""}

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from vguard.cli.incidents_view import incident_markdown, incident_table
 from vguard.cli.instances import choose, say, show
-from vguard.model.documents import SCHEMA, incident_document
-from vguard.model.exits import Refusal
-from vguard.model.status import Incident
+from vguard.cli.views.incidents import incident_markdown, incident_table
+from vguard.core.documents import SCHEMA, incident_document
+from vguard.core.exits import Refusal
+from vguard.core.status import Incident
 from vguard.settings import Settings
 from vguard.store import files, incidents
 

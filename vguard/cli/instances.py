@@ -8,11 +8,11 @@ from pathlib import Path
 
 import click
 
-from vguard.model.exits import USAGE, Refusal
-from vguard.model.text import printable
+from vguard.core.exits import USAGE, Refusal
+from vguard.core.text import printable
 from vguard.settings import Settings
-from vguard.store import places, survey
-from vguard.store.survey import Instance
+from vguard.store import discovery, paths
+from vguard.store.discovery import Instance
 
 
 class NoInstance(Refusal):
@@ -27,17 +27,17 @@ def choose(settings: Settings, *, to_change: bool = False) -> Instance:
     """Raises NoInstance, or Refusal if a name is needed."""
     if settings.state_dir:
         first = Path(os.path.abspath(settings.state_dir))
-        roots = list(dict.fromkeys([first, places.SYSTEM_ROOT]))
-        found = survey.find([first], settings.name, {})
+        roots = list(dict.fromkeys([first, paths.SYSTEM_ROOT]))
+        found = discovery.find([first], settings.name, {})
         if not found:
-            found = survey.find(roots, settings.name, {})
+            found = discovery.find(roots, settings.name, {})
             if found and to_change and not settings.name:  # a mistyped folder must not restart some other server
                 raise NoInstance(None, [first], found)
     else:
-        roots = survey.search_roots(os.environ)
-        found = survey.find(roots, settings.name, os.environ)
+        roots = discovery.search_roots(os.environ)
+        found = discovery.find(roots, settings.name, os.environ)
     if not found:
-        raise NoInstance(settings.name, roots, survey.find(roots, None, os.environ) if settings.name else [])
+        raise NoInstance(settings.name, roots, discovery.find(roots, None, os.environ) if settings.name else [])
     # Ended instances pile up, and should not make a name necessary for the one that runs.
     candidates = [instance for instance in found if instance.running] or found
     if len(candidates) == 1:

@@ -10,8 +10,8 @@ import click
 
 from vguard import __version__
 from vguard.cli.options import settings_from, with_options
-from vguard.model.exits import Refusal
-from vguard.model.text import printable
+from vguard.core.exits import Refusal
+from vguard.core.text import printable
 
 # Each is a module of this package, imported only when it is asked for.
 COMMANDS = ("serve", "run", "check", "explain", "status", "incidents", "restart", "reset")

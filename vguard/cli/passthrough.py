@@ -9,12 +9,12 @@ import click
 from click.shell_completion import CompletionItem
 
 from vguard.cli.prepare import original_environment
+from vguard.core.exits import NOT_FOUND, Refusal
 from vguard.launch.install import find_vllm
-from vguard.model.exits import NOT_FOUND, Refusal
 from vguard.settings import Settings
 
 
-class Verbatim(click.Command):
+class VerbatimCommand(click.Command):
     """A command whose words click must not touch: they arrive as `words`, `--` and `--help` included."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -49,7 +49,7 @@ def become_vllm(settings: Settings, words: Sequence[str]) -> NoReturn:
 
 
 def command_for(name: str) -> click.Command:
-    @click.command(name, cls=Verbatim)
+    @click.command(name, cls=VerbatimCommand)
     @click.pass_obj
     def command(settings: Settings, words: tuple[str, ...]) -> None:
         become_vllm(settings, [name, *words])

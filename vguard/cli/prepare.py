@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from vguard.core.exits import NOT_FOUND, Refusal
+from vguard.core.launch import Launch
+from vguard.core.version import Version, parse_version
 from vguard.launch.install import Install, find_vllm, inspect_install
 from vguard.launch.read import as_development_build, read_command, read_serve
-from vguard.model.exits import NOT_FOUND, Refusal
-from vguard.model.launch import Launch
-from vguard.model.version import Version, parse_version
 from vguard.settings import Settings
 
 

@@ -3,10 +3,10 @@
 import click
 
 from vguard.cli.instances import choose, say
-from vguard.model.exits import Refusal
-from vguard.recovery.history import reset
+from vguard.core.exits import Refusal
+from vguard.recovery.history_updates import reset
 from vguard.settings import Settings
-from vguard.store import control, files, lock, survey
+from vguard.store import control, discovery, files, lock
 
 
 @click.command("reset")
@@ -23,19 +23,21 @@ def command(settings: Settings) -> None:
             say(control.order(instance.folder, "reset"))
         except control.NobodyListens:
             say(_reset_saved(instance))
-    except control.Declined as declined:
+    except control.ControlDeclined as declined:
         raise Refusal(f"{instance.summary.name} was not reset: {declined}") from None
 
 
-def _reset_saved(instance: survey.Instance) -> str:
+def _reset_saved(instance: discovery.Instance) -> str:
     try:
-        old = survey.reset_history(instance.folder, reset)
-    except lock.Held:
-        raise control.Declined("it runs on another host, or has only just started") from None
+        old = discovery.reset_history(instance.folder, reset)
+    except lock.LockHeld:
+        raise control.ControlDeclined("it runs on another host, or has only just started") from None
     except PermissionError:
-        raise control.Declined(f"only its owner and root may do that, and {instance.folder} must be writable") from None
+        raise control.ControlDeclined(
+            f"only its owner and root may do that, and {instance.folder} must be writable"
+        ) from None
     except OSError as error:
-        raise control.Declined(f"cannot write to {instance.folder} ({files.describe(error)})") from None
+        raise control.ControlDeclined(f"cannot write to {instance.folder} ({files.describe(error)})") from None
     if not old.changes:
         return f"{instance.summary.name} has no degraded settings ({instance.folder})"
     dropped = ", ".join(change.name for change in old.changes)

@@ -3,7 +3,7 @@
 import click
 
 from vguard.cli.instances import NoInstance, choose, say
-from vguard.model.exits import NOT_SERVING, Refusal
+from vguard.core.exits import NOT_SERVING, Refusal
 from vguard.settings import Settings
 from vguard.store import control
 
@@ -26,5 +26,5 @@ def command(settings: Settings) -> None:
         if instance.running:
             raise Refusal(f"{name} cannot be reached: it runs on another host, or has only just started") from None
         raise Refusal(f"{name} is not running ({instance.folder}); start it with `vguard serve`", NOT_SERVING) from None
-    except control.Declined as declined:
+    except control.ControlDeclined as declined:
         raise Refusal(f"{name} was not restarted: {declined}") from None

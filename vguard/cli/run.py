@@ -6,7 +6,7 @@ import click
 
 from vguard.cli.passthrough import become
 from vguard.cli.prepare import original_environment, prepare_command
-from vguard.engine.signals import take_signals
+from vguard.engine.process.signals import take_signals
 from vguard.settings import Settings
 
 
@@ -19,6 +19,6 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
         become(settings, words, original_environment())
     take_signals()
     gc.disable()  # imports make no garbage, and vLLM waits for them
-    from vguard.cli.supervise import supervise
+    from vguard.supervisor.startup import supervise
 
     supervise(settings, lambda: prepare_command(settings, words))

@@ -4,14 +4,14 @@ import gc
 
 import click
 
-from vguard.cli.passthrough import Verbatim, become_vllm
+from vguard.cli.passthrough import VerbatimCommand, become_vllm
 from vguard.cli.prepare import prepare_serve
-from vguard.engine.signals import take_signals
+from vguard.engine.process.signals import take_signals
 from vguard.launch.read import wants_help
 from vguard.settings import Settings
 
 
-@click.command("serve", cls=Verbatim)
+@click.command("serve", cls=VerbatimCommand)
 @click.pass_obj
 def command(settings: Settings, words: tuple[str, ...]) -> None:
     """Check the launch, then supervise `vllm serve` with the same arguments."""
@@ -19,6 +19,6 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
         become_vllm(settings, ["serve", *words])
     take_signals()
     gc.disable()  # imports make no garbage, and vLLM waits for them
-    from vguard.cli.supervise import supervise
+    from vguard.supervisor.startup import supervise
 
     supervise(settings, lambda: prepare_serve(settings, words, need_vllm=True))

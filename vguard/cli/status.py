@@ -7,10 +7,10 @@ import time
 import click
 
 from vguard.cli.instances import NoInstance, choose, say, show
-from vguard.cli.status_view import status_text
-from vguard.model.exits import NOT_SERVING, OK
+from vguard.cli.views.status import status_text
+from vguard.core.exits import NOT_SERVING, OK
 from vguard.settings import Settings
-from vguard.store.survey import blank_document
+from vguard.store.discovery import blank_document
 
 
 @click.command("status")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vguard.diagnosis import markers
-from vguard.diagnosis.lines import Line
+from vguard.diagnosis.lines import LogLine
 from vguard.diagnosis.signature import Signature, first_match
 from vguard.diagnosis.signatures import BARE, SIGNATURES
 
@@ -30,7 +30,7 @@ _MAX_GAP = 500  # lines of other writers, after which a writer's next line begin
 
 
 @dataclass(frozen=True)
-class Clue:
+class ErrorLine:
     """A line that says what went wrong."""
 
     line: int
@@ -40,7 +40,7 @@ class Clue:
 
 
 @dataclass(eq=False)
-class Error:
+class LoggedError:
     """One traceback with those chained to it, or one error line."""
 
     process: str
@@ -48,7 +48,7 @@ class Error:
     stage: str | None
     last_line: int
     frames: list[str] = field(default_factory=list)  # as `path:function`, outermost first
-    clues: list[Clue] = field(default_factory=list)
+    clues: list[ErrorLine] = field(default_factory=list)
     doubted: bool = False  # the server seemed to work after it
     requests_since: int = 0
     proofs: dict[str, int] = field(default_factory=dict)  # that the engine worked after it, by witness
@@ -70,20 +70,20 @@ class Error:
 
 class ErrorReader:
     def __init__(self) -> None:
-        self._open: dict[tuple[int, str, str], Error] = {}
+        self._open: dict[tuple[int, str, str], LoggedError] = {}
         self._last_line = -_MAX_GAP
 
     def is_idle(self, number: int) -> bool:
         """Whether no error can go on at this line."""
         return number - self._last_line > _MAX_GAP
 
-    def read(self, line: Line, stream: int, serving: bool, stage: str | None) -> Error | None:
+    def read(self, line: LogLine, stream: int, serving: bool, stage: str | None) -> LoggedError | None:
         """The error that this line belongs to, if any."""
         key = (stream, line.process, line.source)
         before = self._open.pop(key, None)
         if before and line.number - before.last_line > _MAX_GAP:
             before = None
-        error = _extend(before, line, Error(line.process, _scope(line, serving, stage), stage, line.number))
+        error = _extend(before, line, LoggedError(line.process, _scope(line, serving, stage), stage, line.number))
         if error:
             error.last_line = self._last_line = line.number
         # A stray line does not end a traceback: processes without a prefix write between each other's lines.
@@ -94,7 +94,7 @@ class ErrorReader:
         return error
 
 
-def _scope(line: Line, serving: bool, stage: str | None) -> Scope:
+def _scope(line: LogLine, serving: bool, stage: str | None) -> Scope:
     """Whose error this is, going by who wrote it. Its heading and its frames may say better."""
     if markers.REQUEST_SOURCE.search(line.source):
         return "request" if serving or stage is None else "other"
@@ -103,7 +103,7 @@ def _scope(line: Line, serving: bool, stage: str | None) -> Scope:
     return "engine" if _ENGINE_PROCESS.search(line.process) else "other"
 
 
-def _extend(error: Error | None, line: Line, new: Error) -> Error | None:
+def _extend(error: LoggedError | None, line: LogLine, new: LoggedError) -> LoggedError | None:
     """Adds a line to its writer's open error, or begins `new` with it."""
     text = line.text[error.margin if error else 0 :][:_MAX_TEXT]
     bare = text.lstrip(" \t|")
@@ -149,7 +149,7 @@ def _extend(error: Error | None, line: Line, new: Error) -> Error | None:
     return error
 
 
-def _lone(error: Error, line: Line, text: str) -> Error | None:
+def _lone(error: LoggedError, line: LogLine, text: str) -> LoggedError | None:
     """An error without a traceback."""
     error.expects = "message"
     if _EXCEPTION.match(text):
@@ -163,7 +163,7 @@ def _lone(error: Error, line: Line, text: str) -> Error | None:
     return error if error.clues else None
 
 
-def _add_exception(error: Error, line: Line, text: str) -> None:
+def _add_exception(error: LoggedError, line: LogLine, text: str) -> None:
     if error.scope == "request" and markers.DEATH.match(text):
         error.scope = "engine"  # the old engine's obituary quotes the error that killed it
         error.clues.clear()
@@ -174,7 +174,7 @@ def _add_exception(error: Error, line: Line, text: str) -> None:
 
 
 def _add_clue(
-    error: Error, line: Line, text: str, signatures: tuple[Signature, ...], is_exception: bool = False
+    error: LoggedError, line: LogLine, text: str, signatures: tuple[Signature, ...], is_exception: bool = False
 ) -> None:
     if error.scope == "harmless" or len(error.clues) >= _MAX_CLUES:
         return
@@ -183,7 +183,7 @@ def _add_clue(
     if signature and any(clue.signature is signature for clue in error.clues):
         return
     if signature or is_exception or text.startswith("Value error, "):
-        error.clues.append(Clue(line.number, text, signature, error.frame))
+        error.clues.append(ErrorLine(line.number, text, signature, error.frame))
     if signature and signature.fatal and (signature.bare or error.frames or error.in_engine or line.level == "error"):
         error.scope = "fatal"
 
@@ -198,7 +198,7 @@ def _heading(text: str) -> Scope | None:
     return "harmless" if markers.HARMLESS_HEADING.match(text) else None
 
 
-def _continues(error: Error, line: Line) -> bool:
+def _continues(error: LoggedError, line: LogLine) -> bool:
     """Whether a line is more of this error's message. Nothing marks the end of one, so go by what is near."""
     if error.message_lines >= _MAX_MESSAGE_LINES or error.doubted:
         return False
@@ -207,7 +207,7 @@ def _continues(error: Error, line: Line) -> bool:
     return line.number - error.last_line <= 20
 
 
-def _add_frame(error: Error, frame: str, keeps_scope: bool) -> None:
+def _add_frame(error: LoggedError, frame: str, keeps_scope: bool) -> None:
     if len(error.frames) >= _MAX_FRAMES:
         del error.frames[_MAX_FRAMES // 2]
     error.frames.append(frame)

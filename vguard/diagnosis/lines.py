@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 Level = Literal["info", "warning", "error", "raw"]  # raw: printed, not logged
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     number: int
     process: str  # its prefixes, such as `Worker_TP0 pid=7`; empty if it has none
     level: Level
@@ -76,7 +76,7 @@ _LONE_FIELD = re.compile(rf'\s*("(?:{"|".join(_MESSAGE_KEYS)})": ".*"),?\s*$')  
 _MAX_NESTING = 3
 
 
-def read_line(number: int, text: str, depth: int = 0) -> list[Line]:
+def read_line(number: int, text: str, depth: int = 0) -> list[LogLine]:
     """What one line of the file says. A JSON record can hold a whole traceback."""
     text = _COLOUR.sub("", text).rstrip()
     names = []
@@ -99,7 +99,7 @@ def read_line(number: int, text: str, depth: int = 0) -> list[Line]:
     own = _VLLM_HEADER.search(text, 0, header.end() + 120 if header else 600)
     if own and (not header or own.start() <= header.end() or _PROCESS_BEFORE.match(text[header.end() : own.start()])):
         if text.startswith("^C"):  # a terminal's echo of the key, which is all that tells of it
-            return [Line(number, "", "raw", "", "^C"), *read_line(number, text.lstrip("^C"), _MAX_NESTING)]
+            return [LogLine(number, "", "raw", "", "^C"), *read_line(number, text.lstrip("^C"), _MAX_NESTING)]
         if glued := own.start() and _PROCESS_BEFORE.search(text, 0, own.start()):
             names = [glued[1]]
         level, source, header = _LEVELS[own[1][0]], own[2], own
@@ -111,7 +111,7 @@ def read_line(number: int, text: str, depth: int = 0) -> list[Line]:
         trailer = _CUSTOM_TRAILER.search(text, max(len(text) - 300, header.end() - 1))
         place = _SOURCE.search(trailer[0] if trailer else header[0])
         source, text = place[0] if place else "", text[: trailer.start()] if trailer else text
-    return [Line(number, " ".join(names), level, source, text[header.end() :] if header else text)]
+    return [LogLine(number, " ".join(names), level, source, text[header.end() :] if header else text)]
 
 
 def _json_record(text: str) -> dict[str, Any] | None:
@@ -128,7 +128,7 @@ def _json_record(text: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _read_record(number: int, record: dict[str, Any], depth: int) -> list[Line]:
+def _read_record(number: int, record: dict[str, Any], depth: int) -> list[LogLine]:
     message = next((record[key] for key in _MESSAGE_KEYS if key in record), "")
     if isinstance(message, dict):
         return _read_record(number, message, depth + 1) if depth < _MAX_NESTING else []
@@ -142,7 +142,7 @@ def _read_record(number: int, record: dict[str, Any], depth: int) -> list[Line]:
     process = f"{record['processName']} pid={record.get('process')}" if "processName" in record else ""
     source = str(record.get("name") or record.get("logger") or "")
     return [
-        Line(number, line.process or process[:200], level, line.source or source[:200], line.text) for line in lines
+        LogLine(number, line.process or process[:200], level, line.source or source[:200], line.text) for line in lines
     ]
 
 

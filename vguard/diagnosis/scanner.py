@@ -8,12 +8,12 @@ import re
 from collections import Counter
 from dataclasses import replace
 
+from vguard.core.failure import Cause, Diagnosis, Evidence, HostEvidence, LoggedFigures
 from vguard.diagnosis import markers
-from vguard.diagnosis.lines import Line, read_line
-from vguard.diagnosis.scene import with_scene
-from vguard.diagnosis.start import Start
+from vguard.diagnosis.host_evidence import with_host_evidence
+from vguard.diagnosis.lines import LogLine, read_line
+from vguard.diagnosis.start_log import StartLog
 from vguard.diagnosis.verdict import judge, judge_saved
-from vguard.model.failure import Cause, Diagnosis, Evidence, Figures, Scene
 
 _BLOCK = 2**18
 _KEPT = 2**16  # of each end of an overlong line. The figures of a scheduler dump stand at its end
@@ -56,7 +56,7 @@ class LogScanner:
         """With `one_start`, no line can begin another: a banner on stdout may be read after a crash on stderr."""
         self._one_start = one_start
         self.completed_requests = 0
-        self._start = Start()
+        self._start = StartLog()
         self._live = False  # the supervisor has seen this start serve
         self._partial: dict[int, bytes] = {}
         self._number = 1  # of the next line
@@ -69,7 +69,7 @@ class LogScanner:
         self._earlier_alarms = 0
 
     @property
-    def figures(self) -> Figures:
+    def figures(self) -> LoggedFigures:
         return self._start.figures
 
     @property
@@ -130,11 +130,11 @@ class LogScanner:
         if self._start.worked("supervisor"):
             self._start.ready()
 
-    def diagnose(self, scene: Scene | None = None) -> Diagnosis:
-        """The last failure. With a scene, that the latest start failed is a fact."""
-        if scene is not None:
-            verdict = judge(self._start, died=True, stuck=scene.hang is not None, phase=scene.phase)
-            return with_scene(verdict, scene)
+    def diagnose(self, host: HostEvidence | None = None) -> Diagnosis:
+        """The last failure. With a host, that the latest start failed is a fact."""
+        if host is not None:
+            verdict = judge(self._start, died=True, stuck=host.hang is not None, phase=host.phase)
+            return with_host_evidence(verdict, host)
         latest = judge_saved(self._start)
         if latest.cause is not Cause.NONE:
             return latest
@@ -271,7 +271,7 @@ class LogScanner:
                 number, counted = number + step * text.count("\n", counted, work.start()), work.start()
                 self._start.stood_still(Evidence(number, work[4]), too_long=True)
 
-    def _read(self, line: Line, stream: int) -> bool:
+    def _read(self, line: LogLine, stream: int) -> bool:
         if _REQUEST in line.text[:200] or (line.level == "info" and line.text.startswith(("Request ", "Generated "))):
             return False
         opening = self._opening(line) if line.level == "info" else None
@@ -296,7 +296,7 @@ class LogScanner:
         return meant
 
     @staticmethod
-    def _opening(line: Line) -> str | None:
+    def _opening(line: LogLine) -> str | None:
         """Which of the lines that tell of a new start this is."""
         if markers.ENGINE_INIT.match(line.text):
             return f"engine {line.process.partition(' pid=')[0]}"
@@ -315,4 +315,4 @@ class LogScanner:
         self._earlier_milestones += self._start.milestones
         self._earlier_alarms += self._start.alarms
         self._standstill.clear()
-        self._start = Start()
+        self._start = StartLog()

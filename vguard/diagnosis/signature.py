@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from vguard.model.failure import Cause, Hint
+from vguard.core.failure import Cause, Hint
 
 _SPECIAL = re.compile(r"(\.\.\.|[#^$])")
 
 
-class Rank(IntEnum):
+class Strength(IntEnum):
     """Among the errors of one failure the lowest rank wins, and then the earliest."""
 
     DECISIVE = 0  # explains even the errors before it
@@ -28,7 +28,7 @@ class Signature:
     # Alternatives. Each is plain text, in which `...` stands for anything, `#` for a number, `^` for the line's start
     # and `$` for its end.
     messages: tuple[str, ...]
-    rank: Rank = Rank.PRIMARY
+    rank: Strength = Strength.PRIMARY
     advice: str = ""  # replaces the cause's own
     hint: Hint | None = None
     within: str = ""  # a pattern that one of the traceback's frames (`path:function`) must match

@@ -5,13 +5,13 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+from vguard.core.failure import Cause, Diagnosis, Evidence, Hint, Phase
 from vguard.diagnosis import markers
 from vguard.diagnosis.advice import advice_for, advice_from
-from vguard.diagnosis.errors import Clue, Error
-from vguard.diagnosis.signature import Rank, Signature
+from vguard.diagnosis.errors import ErrorLine, LoggedError
+from vguard.diagnosis.signature import Signature, Strength
 from vguard.diagnosis.signatures.launch import CATCH_ALLS
-from vguard.diagnosis.start import Start
-from vguard.model.failure import Cause, Diagnosis, Evidence, Hint, Phase
+from vguard.diagnosis.start_log import StartLog
 
 _MAX_QUOTE = 700
 _WAITS = (Cause.NCCL_ERROR, Cause.RAY_TIMEOUT, Cause.WORKER_TIMEOUT)
@@ -43,16 +43,16 @@ class Verdict(NamedTuple):
 
 
 class _Suspect(NamedTuple):
-    rank: Rank
-    clue: Clue
-    error: Error
+    rank: Strength
+    clue: ErrorLine
+    error: LoggedError
 
     @property
     def cause(self) -> Cause:
         return self.clue.signature.cause if self.clue.signature else Cause.ENGINE_BUG
 
 
-def judge_saved(start: Start) -> Diagnosis:
+def judge_saved(start: StartLog) -> Diagnosis:
     """A saved log may hold what vguard concluded at the time, when it could also see the host."""
     diagnosis = judge(start).diagnosis
     if start.reported is None or start.reported[0] in (diagnosis.cause.value, Cause.NONE.value):
@@ -66,18 +66,18 @@ def judge_saved(start: Start) -> Diagnosis:
     return Diagnosis(cause, start.phase, summary, advice_for(cause), quoted, figures=start.figures)
 
 
-def judge(start: Start, *, died: bool = False, stuck: bool = False, phase: Phase | None = None) -> Verdict:
+def judge(start: StartLog, *, died: bool = False, stuck: bool = False, phase: Phase | None = None) -> Verdict:
     """What the log alone says. `died` and `stuck` are facts that the caller knows from elsewhere."""
     over = start.death is not None or (died and start.stop is None)
     suspects = [suspect for error in start.errors if (suspect := _suspect(error)) and _counts(suspect, start, over)]
     best = _best([suspect for suspect in suspects if not suspect.error.doubted])
-    if (best.cause in _WAITS and best.rank >= Rank.VAGUE) if best else (stuck or start.stall):
+    if (best.cause in _WAITS and best.rank >= Strength.VAGUE) if best else (stuck or start.stall):
         # The others waited for a rank that had failed, so the server did not outlive that error after all.
-        best = _best([one for one in suspects if one.error.in_engine and one.rank <= Rank.PRIMARY]) or best
+        best = _best([one for one in suspects if one.error.in_engine and one.rank <= Strength.PRIMARY]) or best
     if over or best or start.stall:
-        best = _best([one for one in suspects if one.rank is Rank.DECISIVE]) or best
+        best = _best([one for one in suspects if one.rank is Strength.DECISIVE]) or best
     if best:
-        return Verdict(_from_error(best, suspects, start, phase), best.rank <= Rank.PRIMARY)
+        return Verdict(_from_error(best, suspects, start, phase), best.rank <= Strength.PRIMARY)
 
     phase = phase or start.phase
     evidence: tuple[Evidence, ...] = ()
@@ -101,7 +101,7 @@ def _best(suspects: list[_Suspect]) -> _Suspect | None:
     return min(suspects, key=lambda suspect: (suspect.rank, suspect.clue.line), default=None)
 
 
-def _suspect(error: Error) -> _Suspect | None:
+def _suspect(error: LoggedError) -> _Suspect | None:
     if error.scope in ("request", "harmless"):
         return None
     named = [(clue.signature, clue) for clue in error.clues if clue.signature and not markers.ECHO.match(clue.text)]
@@ -110,26 +110,26 @@ def _suspect(error: Error) -> _Suspect | None:
         signature, clue = min(named, key=lambda pair: _order(pair[0]))
         # A Ray actor that died of an exception only carries that exception.
         if not (signature.wraps and signature.cause is Cause.RAY_CLUSTER and _raised_inside(error, unknown)):
-            sure = error.in_engine or signature.rank is Rank.DECISIVE
-            return _Suspect(signature.rank if sure else max(signature.rank, Rank.VAGUE), clue, error)
+            sure = error.in_engine or signature.rank is Strength.DECISIVE
+            return _Suspect(signature.rank if sure else max(signature.rank, Strength.VAGUE), clue, error)
     if not unknown:
         return None
     clue = next((clue for clue in reversed(unknown) if not _RELAYED.search(clue.text)), unknown[-1])
     if not error.in_engine:
-        return _Suspect(Rank.AFTERMATH, clue, error)
-    return _Suspect(Rank.VAGUE if _RELAYED.search(clue.text) else Rank.PRIMARY, clue, error)
+        return _Suspect(Strength.AFTERMATH, clue, error)
+    return _Suspect(Strength.VAGUE if _RELAYED.search(clue.text) else Strength.PRIMARY, clue, error)
 
 
 def _order(signature: Signature) -> tuple[int, bool, bool]:
     """Within one traceback. Of equals the first printed counts, which is the first raised."""
     return (
-        max(signature.rank, Rank.VAGUE) if signature.wraps else signature.rank,
+        max(signature.rank, Strength.VAGUE) if signature.wraps else signature.rank,
         signature.wraps,
         signature in CATCH_ALLS,
     )
 
 
-def _raised_inside(error: Error, unknown: list[Clue]) -> bool:
+def _raised_inside(error: LoggedError, unknown: list[ErrorLine]) -> bool:
     return bool(unknown) and any("because of an error raised" in clue.text for clue in error.clues)
 
 
@@ -137,21 +137,21 @@ def _is_own_exception(text: str) -> bool:
     return bool(_RELAYED.search(text)) or not (markers.DEATH.match(text) or markers.ECHO.match(text))
 
 
-def _counts(suspect: _Suspect, start: Start, over: bool) -> bool:
+def _counts(suspect: _Suspect, start: StartLog, over: bool) -> bool:
     error, signature = suspect.error, suspect.clue.signature
     if start.stop and suspect.clue.line > (start.stop.line or 0):
         return False  # a shutdown is noisy
     if over or error.in_engine:
         return True
     # Nothing says that the server died, so the error has to speak for itself.
-    if start.stop or (suspect.rank is not Rank.DECISIVE and markers.OTHER_PROGRAM.search(suspect.clue.text)):
+    if start.stop or (suspect.rank is not Strength.DECISIVE and markers.OTHER_PROGRAM.search(suspect.clue.text)):
         return False
     if start.phase == "serving":
         return signature is not None
     return bool(error.frames) or signature is not None
 
 
-def _from_error(best: _Suspect, suspects: list[_Suspect], start: Start, phase: Phase | None) -> Diagnosis:
+def _from_error(best: _Suspect, suspects: list[_Suspect], start: StartLog, phase: Phase | None) -> Diagnosis:
     clue, signature = best.clue, best.clue.signature
     alike = [best, *(one for one in suspects if one.cause is best.cause and not one.error.doubted)]
     phase = phase or _phase(alike, start)
@@ -181,7 +181,7 @@ def _from_error(best: _Suspect, suspects: list[_Suspect], start: Start, phase: P
     )
 
 
-def _phase(alike: list[_Suspect], start: Start) -> Phase | None:
+def _phase(alike: list[_Suspect], start: StartLog) -> Phase | None:
     if start.phase == "serving" and start.death is None and not alike[0].error.runs_through(markers.STARTUP_FRAME):
         return "serving"
     for suspect in alike:

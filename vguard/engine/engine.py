@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from vguard.engine.live_log import LiveLog
-from vguard.engine.outlet import Outlets
-from vguard.engine.pump import Pump
-from vguard.engine.tree import Tree
-from vguard.host.threads import in_thread
+from vguard.aio import in_thread
+from vguard.core.launch import Launch
+from vguard.engine.output.live_log import LiveLog
+from vguard.engine.output.outlet import Outlets
+from vguard.engine.output.pump import OutputPump
+from vguard.engine.process.tree import ProcessTree
 from vguard.launch.edit import command_line, environment
 from vguard.launch.endpoint import endpoint
-from vguard.model.launch import Launch
 
 if TYPE_CHECKING:
     import httpx
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 QUIET = 0.05  # without output for this long, a dying vLLM has said all that it will
 LONGEST_LAST_WORDS = 1.0
 LONGEST_DRAIN = 2.0  # a process outside the tree may hold the pipes
-FILES_PATIENCE = 5.0
+FILES_TIMEOUT = 5.0
 
 
 class Engine:
-    def __init__(self, launch: Launch, tree: Tree, pump: Pump, warn: Callable[[str], None]) -> None:
+    def __init__(self, launch: Launch, tree: ProcessTree, pump: OutputPump, warn: Callable[[str], None]) -> None:
         self.launch = launch
         self.endpoint = endpoint(launch)
         self.has_served = False
@@ -43,7 +43,7 @@ class Engine:
     @classmethod
     async def start(cls, launch: Launch, outlets: Outlets, warn: Callable[[str], None]) -> "Engine":
         """Raises OSError if the command cannot be run."""
-        tree, pump = Tree(warn), Pump(outlets)
+        tree, pump = ProcessTree(warn), OutputPump(outlets)
         try:
             await tree.start(command_line(launch), environment(launch), pump.inlets)
         finally:
@@ -60,7 +60,7 @@ class Engine:
 
     @cached_property
     def client(self) -> "httpx.AsyncClient":
-        from vguard.engine.health import client_for  # slow to import, and not needed to start vLLM
+        from vguard.engine.probes.health import client_for
 
         return client_for(self.endpoint)
 
@@ -110,11 +110,11 @@ class Engine:
                 await in_thread(call)
 
         if earlier := self._file_work:
-            await asyncio.wait([earlier], timeout=FILES_PATIENCE)
+            await asyncio.wait([earlier], timeout=FILES_TIMEOUT)
             if not earlier.done():
                 return
         self._file_work = asyncio.create_task(work())
-        await asyncio.wait([self._file_work], timeout=FILES_PATIENCE)
+        await asyncio.wait([self._file_work], timeout=FILES_TIMEOUT)
 
     async def hear_out(self) -> None:
         """Give a traceback a moment to arrive."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from vguard.core.launch import Launch
 from vguard.host.obstacles import is_absent
 from vguard.launch.install import Install
-from vguard.launch.model_support import is_builtin_template
-from vguard.model.launch import Launch
+from vguard.launch.support import is_builtin_template
 
 _ALWAYS_PATHS = ("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--allowed-local-media-path")
 _NAMES_OR_PATHS = ("--tokenizer", "--hf-config-path", "--tool-parser-plugin", "--reasoning-parser-plugin")

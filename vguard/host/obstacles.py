@@ -7,15 +7,15 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from vguard.launch import defaults
-from vguard.launch.model_location import local_path
-from vguard.model.failure import Cause, Obstacle
-from vguard.model.gpu import Gpu
-from vguard.model.launch import Endpoint, Launch
-from vguard.model.text import size
+from vguard.checkpoint.location import local_path
+from vguard.core.failure import Cause, Obstacle
+from vguard.core.gpu import Gpu
+from vguard.core.launch import Endpoint, Launch
+from vguard.core.text import size
+from vguard.releases import defaults
 
-PATIENCE = 120.0
-BRIEF_PATIENCE = 15.0  # where the start may well work, so that a long wait would itself be the outage
+TIMEOUT = 120.0
+BRIEF_TIMEOUT = 15.0  # where the start may well work, so that a long wait would itself be the outage
 _IDLE_USE = 2**30  # the driver's own share of a GPU stays below this
 
 
@@ -26,7 +26,7 @@ def port_obstacle(endpoint: Endpoint) -> Obstacle | None:
         if _socket_state(endpoint.uds) != "bound":
             return None
         advice = "Stop the server that holds it, or choose another path with --uds."
-        return Obstacle(Cause.PORT_IN_USE, f"the socket {endpoint.uds}, which another process holds", PATIENCE, advice)
+        return Obstacle(Cause.PORT_IN_USE, f"the socket {endpoint.uds}, which another process holds", TIMEOUT, advice)
     port, host = endpoint.port, endpoint.host or ""
     if not 0 < port < 2**16:
         return None
@@ -37,17 +37,17 @@ def port_obstacle(endpoint: Endpoint) -> Obstacle | None:
         # vLLM binds at once but listens only when its engine is up. Until then only a strict bind collides with it.
         if _bind(host, port, reuse_address=False) == errno.EADDRINUSE and not _has_connections(port):
             text = f"port {port}, which another process has bound but does not listen on yet"
-            return Obstacle(Cause.PORT_IN_USE, text, BRIEF_PATIENCE, advice, certain=False)
+            return Obstacle(Cause.PORT_IN_USE, text, BRIEF_TIMEOUT, advice, certain=False)
         return None
     if failure == errno.EADDRINUSE:
-        return Obstacle(Cause.PORT_IN_USE, f"port {port}, which is in use{_holder(port)}", PATIENCE, advice)
+        return Obstacle(Cause.PORT_IN_USE, f"port {port}, which is in use{_holder(port)}", TIMEOUT, advice)
     if failure == errno.EACCES:
         # vLLM's interpreter may have the capability that ours lacks.
         text = f"port {port}, which this user may not bind"
         return Obstacle(Cause.ENVIRONMENT, text, 0, "Use a --port above 1023, or grant CAP_NET_BIND_SERVICE.", False)
     if host:
         text = f"the address {host}, which this machine does not have"
-        return Obstacle(Cause.ENVIRONMENT, text, BRIEF_PATIENCE, "Use --host 0.0.0.0, or one of its addresses.", False)
+        return Obstacle(Cause.ENVIRONMENT, text, BRIEF_TIMEOUT, "Use --host 0.0.0.0, or one of its addresses.", False)
     return None
 
 
@@ -85,7 +85,7 @@ def model_obstacle(launch: Launch) -> Obstacle | None:
     advice = "Correct the path, or mount the volume that holds it."
     if path.startswith("~"):
         advice = "Write the home folder out: vLLM does not expand ~."
-    return Obstacle(Cause.MODEL_UNAVAILABLE, f"the model at {path}, which does not exist", PATIENCE, advice)
+    return Obstacle(Cause.MODEL_UNAVAILABLE, f"the model at {path}, which does not exist", TIMEOUT, advice)
 
 
 def is_absent(path: str) -> bool:
@@ -101,7 +101,7 @@ def _fault(gpu: Gpu) -> Obstacle | None:
     if gpu.fault is None:
         return None
     advice = "Reset the GPU or reboot the node, and look for Xid lines in the kernel log."
-    return Obstacle(Cause.GPU_HARDWARE, f"GPU {gpu.index}, which cannot be used: {gpu.fault}", PATIENCE, advice)
+    return Obstacle(Cause.GPU_HARDWARE, f"GPU {gpu.index}, which cannot be used: {gpu.fault}", TIMEOUT, advice)
 
 
 def _neighbour(launch: Launch, gpu: Gpu) -> Obstacle | None:
@@ -126,8 +126,8 @@ def _neighbour(launch: Launch, gpu: Gpu) -> Obstacle | None:
     else:
         advice += ", or choose another GPU with CUDA_VISIBLE_DEVICES."
     # A neighbour that holds nearly all is most likely the server being replaced, which takes a while to stop.
-    doubtful_patience = PATIENCE / 2 if free < wanted / 4 else BRIEF_PATIENCE
-    return Obstacle(Cause.GPU_BUSY, text, PATIENCE if certain else doubtful_patience, advice, certain)
+    doubtful_timeout = TIMEOUT / 2 if free < wanted / 4 else BRIEF_TIMEOUT
+    return Obstacle(Cause.GPU_BUSY, text, TIMEOUT if certain else doubtful_timeout, advice, certain)
 
 
 def _bind(host: str, port: int, *, reuse_address: bool) -> int | None:

@@ -22,7 +22,7 @@ _OTHER_SETTING = ("--directory", "--env-file", "--cwd", "--chdir")
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
 
 
-class Found(NamedTuple):
+class VllmInCommand(NamedTuple):
     start: int  # the word that is `vllm`, or the Python that runs it
     arguments: int  # the first of vLLM's arguments
     serve: bool  # False for the `python -m` form of the API server
@@ -32,7 +32,7 @@ def is_python(word: str) -> bool:
     return bool(re.fullmatch(r"(python|pypy)[\d.]*t?", os.path.basename(word)))
 
 
-def locate(command: Sequence[str]) -> Found | None:
+def locate(command: Sequence[str]) -> VllmInCommand | None:
     for at, word in enumerate(command):
         name = os.path.basename(word)
         if name in _ELSEWHERE:
@@ -42,7 +42,7 @@ def locate(command: Sequence[str]) -> Found | None:
         if serve or module in _SERVER_MODULES or word.endswith("vllm/entrypoints/openai/api_server.py"):
             pythons = [place for place in range(at) if is_python(command[place])]
             direct = pythons and all(each.startswith("-") for each in command[pythons[-1] + 1 : at])
-            return Found(pythons[-1] if direct else at, at + 1 + serve, serve)
+            return VllmInCommand(pythons[-1] if direct else at, at + 1 + serve, serve)
     return None
 
 

@@ -4,14 +4,13 @@ A change is appended, since the last repeat wins. The user's words are touched o
 to take a flag away, and for dotted keys, which vLLM would put after ours.
 """
 
+from vguard.core.launch import Change, Launch, Value
+from vguard.core.version import NEWEST, OLDEST, Version
+from vguard.launch.args.parse import ParsedArguments, parse
+from vguard.launch.args.values import spell
+from vguard.launch.args.words import FlagUse, config_words
 from vguard.launch.command import assignments
-from vguard.launch.configured import config_words
-from vguard.launch.parse import Reading, parse
-from vguard.launch.table import Flag, find_flag, nearest_known
-from vguard.launch.values import spell
-from vguard.launch.words import Use
-from vguard.model.launch import Launch, Value
-from vguard.model.version import Version
+from vguard.releases.table import Flag, find_flag, has_flag, nearest_known
 
 
 def environment(launch: Launch) -> dict[str, str]:
@@ -62,7 +61,7 @@ def arguments(launch: Launch) -> list[str]:
     return kept[:end] + added + kept[end:]
 
 
-def reread(launch: Launch, words: list[str]) -> Reading:
+def reread(launch: Launch, words: list[str]) -> ParsedArguments:
     return parse(words, config_words(launch), launch.version, serve=launch.program[-1:] == ("serve",))
 
 
@@ -70,11 +69,11 @@ def _same(one: Value, other: Value) -> bool:
     return one == other and isinstance(one, bool) == isinstance(other, bool)
 
 
-def _must_go(use: Use, flag: Flag, value: Value, words: list[str]) -> bool:
+def _must_go(use: FlagUse, flag: Flag, value: Value, words: list[str]) -> bool:
     return value is None or not words or use.word.dotted or flag.takes == "repeated"
 
 
-def _without(words: tuple[str, ...], dropped: set[int], uses: list[Use]) -> list[str]:
+def _without(words: tuple[str, ...], dropped: set[int], uses: list[FlagUse]) -> list[str]:
     """If a model that stood after a dropped flag would fall to the list before it, the model moves to the front."""
     kept = [at for at in range(len(words)) if at not in dropped]
     taken = {place for use in uses for place in use.places}
@@ -107,3 +106,25 @@ def _words_for(flag: Flag, value: Value, version: Version, *, from_config: bool)
     if flag.type in ("int", "size", "length") and isinstance(value, float) and value.is_integer():
         value = int(value)
     return [f"{flag.name}={spell(flag, value, version)}"]
+
+
+def can_change(launch: Launch, flag: str, value: Value) -> bool:
+    """Whether vLLM would read `value` if the change were made. A variable can always be changed."""
+    if not flag.startswith("--"):
+        return True
+    shape = find_flag(launch.version, flag)
+    if launch.opaque or shape is None:
+        return False
+    if launch.version != nearest_known(launch.version) and launch.given(flag) is None:
+        # With no version to go by, add only what every release has.
+        always = find_flag(OLDEST, flag)
+        if always is None or not has_flag(NEWEST, flag) or always.is_switch != shape.is_switch:
+            return False
+    before = reread(launch, arguments(launch))
+    after = reread(launch, arguments(launch.with_changes([Change(flag, None, value, "")])))
+    read = after.options.get(shape.name)
+    if shape.is_switch and not shape.may_be_on:
+        read, value = bool(read), bool(value)
+    if shape.takes == "many" and value is not None and not isinstance(value, list):
+        value = [value]
+    return read == value and set(after.remarks) <= set(before.remarks)

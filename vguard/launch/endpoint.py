@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 
-from vguard.model.launch import Endpoint, Launch
+from vguard.core.launch import Endpoint, Launch
 
 DEFAULT_PORT = 8000
 _CERT_REQUIRED = 2
@@ -76,3 +76,11 @@ def _plain(text: str) -> str:
 
 def _digest(*parts: str) -> str:
     return f"{zlib.crc32(ascii(parts).encode()) & 0xFFFFFF:06x}"
+
+
+def address_of(endpoint: Endpoint) -> str:
+    """Where to connect: a server that binds every address is asked over loopback."""
+    if endpoint.uds:
+        return f"unix:{endpoint.uds}"
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host or "", endpoint.host or "")
+    return f"{'https' if endpoint.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{endpoint.port}"

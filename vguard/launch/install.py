@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vguard.core.exits import NOT_FOUND, Refusal
 from vguard.launch.command import ASSIGNMENT, assignments, is_python, locate
-from vguard.model.exits import NOT_FOUND, Refusal
 
 # Wrappers that find their command on our PATH and leave its packages alone.
 _PLAIN_WRAPPERS = ("env", "nice", "ionice", "nohup", "numactl", "taskset", "chrt", "stdbuf", "setsid", "time", "tini")

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from vguard.core.launch import Launch, Value
+from vguard.core.version import Version, is_known
+from vguard.launch.args.config_file import read_config
+from vguard.launch.args.parse import parse
+from vguard.launch.args.words import ConfiguredLaunch
 from vguard.launch.command import assignments, changes_the_setting, inside_shell, locate
-from vguard.launch.config_file import read_config
-from vguard.launch.configured import ConfiguredLaunch
 from vguard.launch.edit import reread
-from vguard.launch.parse import parse
-from vguard.launch.table import nearest_known
-from vguard.model.launch import Launch, Value
-from vguard.model.version import Version, is_known
+from vguard.releases.table import nearest_known
 
 # What is kept of a command that we can read but neither check nor edit: enough to find its server.
 _ENDPOINT_FLAGS = (

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote, unquote
 
-from vguard.launch.configured import config_words
+from vguard.core.launch import Launch
+from vguard.core.text import printable
+from vguard.launch.args.values import UNREADABLE
+from vguard.launch.args.words import config_words
 from vguard.launch.edit import changed_variables, command_line
-from vguard.launch.sensitive import SECRET_ENDING, is_secret_flag, is_secret_name
-from vguard.launch.values import UNREADABLE
-from vguard.model.launch import Launch
-from vguard.model.text import printable
+from vguard.launch.secret_names import SECRET_ENDING, is_secret_flag, is_secret_name
 
 MASK = "***"
 

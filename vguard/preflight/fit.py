@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vguard.launch import defaults
-from vguard.model.facts import Facts, Shape
-from vguard.model.gpu import Gpu
-from vguard.model.launch import Launch
-from vguard.preflight.parallel import valid_tensor_sizes
+from vguard.core.facts import Facts, ModelShape
+from vguard.core.gpu import Gpu
+from vguard.core.launch import Launch
 from vguard.preflight.rule import degree, length
+from vguard.preflight.rules.parallel import valid_tensor_sizes
+from vguard.releases import defaults
 
 GIB = 2**30
 
@@ -116,7 +116,7 @@ def is_auto_length(launch: Launch) -> bool:
     return launch.integer("--max-model-len") == -1
 
 
-def kv_bytes_per_token(launch: Launch, shape: Shape, tensor: int) -> Range | None:
+def kv_bytes_per_token(launch: Launch, shape: ModelShape, tensor: int) -> Range | None:
     """Exact for plain attention and MLA. Otherwise from the layers of full attention alone, to all layers."""
     kind = launch.text("--kv-cache-dtype") or "auto"
     if kind.startswith("fp8"):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from vguard.model.facts import Facts
-from vguard.model.finding import Finding, Severity
-from vguard.model.launch import Change, Launch
+from vguard.core.facts import Facts
+from vguard.core.finding import Finding, Severity
+from vguard.core.launch import Change, Launch
 
 Findings = Iterator[Finding]
 Check = Callable[[Launch, Facts], Findings]

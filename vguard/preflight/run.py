@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from vguard.model.facts import Facts
-from vguard.model.finding import Finding, Severity
-from vguard.model.launch import Launch
-from vguard.preflight import arguments, batches, host, memory, model, parallel, ray, shm, variables
+from vguard.core.facts import Facts
+from vguard.core.finding import Finding, Severity
+from vguard.core.launch import Launch
 from vguard.preflight.rule import Rule
+from vguard.preflight.rules import arguments, batches, host, memory, model, parallel, ray, shm, variables
 
 RULES = (
     arguments.vllm_version,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from vguard.model.failure import Cause, Hint
-from vguard.recovery import batches, memory, switches
+from vguard.core.failure import Cause, Hint
+from vguard.recovery.remedies import batches, memory, switches
 from vguard.recovery.situation import Knob, Situation, together
 
 IDLE_ENOUGH = 60.0  # an engine with no work for this long did not die of its load

@@ -9,18 +9,16 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from vguard.launch.defaults import is_multi_node
-from vguard.model import exits
-from vguard.model.failure import Cause, Diagnosis, Figures, Hint
-from vguard.model.history import Failure, History, Step
-from vguard.model.launch import Change, Launch
+from vguard.core import exits
+from vguard.core.failure import Cause, Diagnosis, Hint, LoggedFigures
+from vguard.core.history import AppliedRemedy, History, PastFailure
+from vguard.core.launch import Change, Launch
 from vguard.recovery import undo
-from vguard.recovery.history import DAY, differences, served, settings_digest, with_steps
+from vguard.recovery.history_updates import DAY, differences, served, settings_digest, with_steps
 from vguard.recovery.ladders import Remedy, ladder
 from vguard.recovery.proposals import propose, what_would_fit
-from vguard.recovery.situation import Context, Move, Situation
-
-__all__ = ["Context", "Plan", "plan"]
+from vguard.recovery.situation import ProposedChange, RecoveryContext, Situation
+from vguard.releases.defaults import is_multi_node
 
 MAX_WAITS = 6
 _REMEMBERED = 64
@@ -53,21 +51,21 @@ class Plan:
     exit_status: int = exits.TRY_LATER
 
 
-def plan(diagnosis: Diagnosis, base: Launch, history: History, context: Context) -> Plan:
+def plan(diagnosis: Diagnosis, base: Launch, history: History, context: RecoveryContext) -> Plan:
     """The launch that failed is `base.with_changes(history.changes)`, and the next is the same for the plan's."""
     if Hint.PEER_LOST in diagnosis.hints:  # not this rank's failure, so it counts towards nothing here
         return Plan("restart", "another rank failed first; the next start is unchanged", history)
-    failure = Failure(diagnosis.cause, diagnosis.phase or "startup", context.now)
+    failure = PastFailure(diagnosis.cause, diagnosis.phase or "startup", context.now)
     seen_serving = history.served_at is not None and all(old.time <= history.served_at for old in history.failures)
     if failure.phase == "serving" and not seen_serving:  # it came up and died between two of vguard's probes
-        history = served(history, base, Figures(), context.now)
+        history = served(history, base, LoggedFigures(), context.now)
     history = _noted(history, failure, diagnosis.figures.peak_seqs, context)
     s = Situation(base.with_changes(history.changes), failure, diagnosis.hints, diagnosis.figures, history, context)
     return _outside_trouble(s) or (_after_serving(s) if s.serving else _after_failed_start(s, base))
 
 
-def _noted(history: History, failure: Failure, peak: int | None, context: Context) -> History:
-    def recent(failures: tuple[Failure, ...]) -> tuple[Failure, ...]:
+def _noted(history: History, failure: PastFailure, peak: int | None, context: RecoveryContext) -> History:
+    def recent(failures: tuple[PastFailure, ...]) -> tuple[PastFailure, ...]:
         return tuple(earlier for earlier in failures if abs(context.now - earlier.time) < DAY)
 
     serving = failure.phase == "serving"
@@ -174,7 +172,7 @@ def _try_again(s: Situation) -> Plan | None:
     return None
 
 
-def _next_remedy(s: Situation) -> tuple[Remedy, list[Move], History] | None:
+def _next_remedy(s: Situation) -> tuple[Remedy, list[ProposedChange], History] | None:
     repeat = sum(failure.cause is s.failure.cause for failure in s.history.failures) > 1
     for remedy in ladder(s):
         if (remedy.on_repeat and not repeat) or (remedy.once and remedy.name in s.history.spent):
@@ -183,7 +181,7 @@ def _next_remedy(s: Situation) -> tuple[Remedy, list[Move], History] | None:
             changes = tuple(move.change for move in moves)
             lossy = tuple(move.change.name for move in moves if move.lossy)
             hints = tuple(hint for hint in Hint if hint in s.hints)
-            step = Step(remedy.name, s.failure, changes, lossy, hints, s.figures)
+            step = AppliedRemedy(remedy.name, s.failure, changes, lossy, hints, s.figures)
             spent = tuple(dict.fromkeys((*s.history.spent, remedy.name)))
             history = replace(s.history, steps=(*s.history.steps, step), spent=spent)
             if not undo.known_to_fail(history):

@@ -5,14 +5,14 @@ import math
 import shlex
 from collections.abc import Sequence
 
-from vguard.launch import defaults
-from vguard.model.launch import Change, Launch
-from vguard.model.text import printable
+from vguard.core.launch import Change, Launch
+from vguard.core.text import printable
 from vguard.recovery import names
-from vguard.recovery.situation import Move, Situation
+from vguard.recovery.situation import ProposedChange, Situation
+from vguard.releases import defaults
 
 
-def propose(moves: Sequence[Move], launch: Launch, degrade: str) -> str:
+def propose(moves: Sequence[ProposedChange], launch: Launch, degrade: str) -> str:
     """Completes a sentence that says what vguard does instead."""
     changes = [move.change for move in moves]
     if launch.opaque and (degrade != "off" or any(change.is_flag for change in changes)):

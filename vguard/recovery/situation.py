@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeGuard
 
-from vguard.launch import defaults
-from vguard.launch.flags import can_change
-from vguard.model.facts import ModelFacts
-from vguard.model.failure import Figures, Hint
-from vguard.model.gpu import Gpu
-from vguard.model.history import Failure, History
-from vguard.model.launch import Change, Launch, Value
+from vguard.core.facts import ModelFacts
+from vguard.core.failure import Hint, LoggedFigures
+from vguard.core.gpu import Gpu
+from vguard.core.history import History, PastFailure
+from vguard.core.launch import Change, Launch, Value
+from vguard.launch.edit import can_change
 from vguard.recovery.names import BATCH, LENGTH, MM_LIMIT, SEQUENCES
+from vguard.releases import defaults
 
 Degrade = Literal["off", "safe", "all"]
 
 
 @dataclass(frozen=True)
-class Context:
+class RecoveryContext:
     degrade: Degrade
     now: float  # epoch
     model: ModelFacts | None = None
@@ -27,7 +27,7 @@ class Context:
     stable_after: float = 600.0  # serving this long allows the bounded retries anew
 
 
-class Move(NamedTuple):
+class ProposedChange(NamedTuple):
     change: Change
     lossy: bool  # may reject requests that fitted before
 
@@ -35,11 +35,11 @@ class Move(NamedTuple):
 @dataclass(frozen=True)
 class Situation:
     launch: Launch  # as it failed
-    failure: Failure
+    failure: PastFailure
     hints: frozenset[Hint]
-    figures: Figures
+    figures: LoggedFigures
     history: History
-    context: Context
+    context: RecoveryContext
 
     @property
     def serving(self) -> bool:
@@ -86,7 +86,7 @@ class Situation:
         sizes = [gpu.total / 2**30 for gpu in self.context.gpus if gpu.total]
         return self.figures.gpu_gib or (max(sizes) if sizes else None)
 
-    def move(self, name: str, old: Value, new: Value, gain: str, *, lossy: bool = False) -> list[Move]:
+    def move(self, name: str, old: Value, new: Value, gain: str, *, lossy: bool = False) -> list[ProposedChange]:
         """The change, if it is one and may be made."""
         change = Change(name, old, new, f"{self.failure.cause}: {gain}")
         if (
@@ -97,20 +97,20 @@ class Situation:
             or any(_as_far(change, barred) for barred in self.history.barred)
         ):
             return []
-        return [Move(change, lossy)]
+        return [ProposedChange(change, lossy)]
 
-    def after(self, moves: Iterable[Move]) -> "Situation":
+    def after(self, moves: Iterable[ProposedChange]) -> "Situation":
         return replace(self, launch=self.launch.with_changes(move.change for move in moves))
 
 
-Knob = Callable[[Situation], list[Move]]
+Knob = Callable[[Situation], list[ProposedChange]]
 
 
 def together(*knobs: Knob) -> Knob:
     """Each knob sees the launch as the earlier ones left it, so that floors hold between them."""
 
-    def turn(situation: Situation) -> list[Move]:
-        moves: list[Move] = []
+    def turn(situation: Situation) -> list[ProposedChange]:
+        moves: list[ProposedChange] = []
         for knob in knobs:
             moves += knob(situation.after(moves))
         return moves

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from vguard.model.failure import Cause
-from vguard.model.history import History, Step
+from vguard.core.failure import Cause
+from vguard.core.history import AppliedRemedy, History
 from vguard.recovery import names
-from vguard.recovery.history import settings_digest, without
+from vguard.recovery.history_updates import settings_digest, without
 from vguard.recovery.situation import raises
 
 # The same settings served a moment ago without the step, and these do not come and go by chance.
@@ -40,7 +40,7 @@ def undo_cut(history: History, cause: Cause) -> History | None:
     return None
 
 
-def to_blame(history: History, cause: Cause, failed_before: bool) -> Step | None:
+def to_blame(history: History, cause: Cause, failed_before: bool) -> AppliedRemedy | None:
     """The last step, if it has never served and this failure to start points at it."""
     if not history.steps or (step := history.steps[-1]).proven:
         return None

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
-from vguard.model.documents import status_document
-from vguard.model.status import Status
-from vguard.model.text import printable
+from vguard.core.documents import status_document
+from vguard.core.status import Status
+from vguard.core.text import printable
 from vguard.report.reporter import Reporter
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from vguard.model.status import Incident
-from vguard.model.text import printable
+from vguard.core.status import Incident
+from vguard.core.text import printable
 
 LONGEST_LINE = 2000
 MOST_EVIDENCE = 4

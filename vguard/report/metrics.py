@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from vguard import __version__
-from vguard.model.failure import Cause
-from vguard.model.status import State, Status
-from vguard.model.text import printable
+from vguard.core.failure import Cause
+from vguard.core.status import PublicState, Status
+from vguard.core.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -38,7 +38,7 @@ def _instance(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily("vguard_start_time_seconds", "When vguard started, since the epoch.", status.started_at)
 
     state = GaugeMetricFamily("vguard_state", "1 for the state that vLLM is in, 0 for the others.", labels=["state"])
-    for name in get_args(State):
+    for name in get_args(PublicState):
         state.add_metric([name], status.state == name)
     yield state
 

@@ -1,6 +1,6 @@
 """What every listener to the supervisor looks like."""
 
-from vguard.model.status import Notice, Status
+from vguard.core.status import Notice, Status
 
 
 class Reporter:

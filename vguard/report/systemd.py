@@ -4,8 +4,8 @@ import os
 import socket
 from collections.abc import Mapping
 
-from vguard.model.status import Status
-from vguard.model.text import printable
+from vguard.core.status import Status
+from vguard.core.text import printable
 from vguard.report.reporter import Reporter
 
 # They address the service's main process. A child that had them could report in vguard's name.

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from vguard.model.status import Notice
-from vguard.model.text import printable
+from vguard.core.status import Notice
+from vguard.core.text import printable
 from vguard.report.reporter import Reporter
 
 PATH = Path("/dev/termination-log")

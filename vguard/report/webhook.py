@@ -16,9 +16,9 @@ import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential
 
 from vguard import __version__
-from vguard.model.documents import incident_document
-from vguard.model.status import Notice
-from vguard.model.text import printable
+from vguard.core.documents import incident_document
+from vguard.core.status import Notice
+from vguard.core.text import printable
 from vguard.report.reporter import Reporter
 
 ATTEMPTS = 8  # about two minutes of back-off

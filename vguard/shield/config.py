@@ -7,7 +7,7 @@ COUNTS = ("held", "replayed", "continued", "quarantined")
 
 
 @dataclass(frozen=True)
-class Limits:
+class ShieldLimits:
     """Not options: docs/shield.md states them, and only tests pass others."""
 
     hold_count: int = 1000
@@ -24,7 +24,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Tls:
+class TlsConfig:
     certfile: str
     keyfile: str | None = None
     ca_certs: str | None = None
@@ -34,7 +34,7 @@ class Tls:
 
 
 @dataclass(frozen=True)
-class Traits:
+class ServerTraits:
     """What about this server bears on continuing a stream."""
 
     token_ids: bool = True  # it returns token ids, and they may be sent to /v1/completions
@@ -46,27 +46,27 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Config:
+class ProxyConfig:
     api_keys: tuple[str, ...] = ()
     guarded: tuple[str, ...] = ("/v1", "/v2", "/inference", "/cohere")
     root_path: str = ""
     trusted_proxies: str = "127.0.0.1,::1"
-    tls: Tls | None = None
-    limits: Limits = Limits()
+    tls: TlsConfig | None = None
+    limits: ShieldLimits = ShieldLimits()
     upstream_idle_seconds: float = 2.0  # below vLLM's own keep-alive time
     leftovers: tuple[str, ...] = ()  # socket files and their folders, to remove if the supervisor is killed
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Config":
+    def from_json(cls, fields: dict[str, Any]) -> "ProxyConfig":
         plain: dict[str, Any]
         plain = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-        plain["tls"] = fields["tls"] and Tls(**fields["tls"])
-        plain["limits"] = Limits(**fields["limits"])
+        plain["tls"] = fields["tls"] and TlsConfig(**fields["tls"])
+        plain["limits"] = ShieldLimits(**fields["limits"])
         return cls(**plain)
 
 
 @dataclass(frozen=True)
-class Pin:
+class Blame:
     """Crashes that one request caused."""
 
     incident_ids: tuple[str, ...]  # oldest first, up to the crash that proved it; none if they are not excused

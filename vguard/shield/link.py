@@ -15,8 +15,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from vguard.shield.config import COUNTS, Config, Pin, Traits
-from vguard.shield.process import FLUSH_SECONDS, MAX_LINE
+from vguard.shield.config import COUNTS, Blame, ProxyConfig, ServerTraits
+from vguard.shield.proxy.process import FLUSH_SECONDS, MAX_LINE
 from vguard.shield.relay import start_relay
 
 SILENT_SECONDS = 20
@@ -25,12 +25,14 @@ FAILURE_WINDOW = 300.0
 _VERDICT_SECONDS = 5.0
 
 
-class Unfit(Exception):
+class ShieldUnavailable(Exception):
     """The proxy cannot run here, for this reason."""
 
 
-class Shield:
-    def __init__(self, listener: socket.socket, config: Config, address: str | int, say: Callable[[str], None]) -> None:
+class ProxyLink:
+    def __init__(
+        self, listener: socket.socket, config: ProxyConfig, address: str | int, say: Callable[[str], None]
+    ) -> None:
         """`address` is where vLLM will listen: a socket file, or a port on the loopback interface."""
         self.counts = dict.fromkeys(COUNTS, 0)
         self.failed = False  # for good: only the relay is left
@@ -42,7 +44,7 @@ class Shield:
         self._banned: dict[str, float] = {}  # by the monotonic clock, which processes share
         self._process: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
-        self._verdicts: dict[str, asyncio.Future[Pin | None]] = {}
+        self._verdicts: dict[str, asyncio.Future[Blame | None]] = {}
         self._ready = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._relay: asyncio.AbstractServer | None = None
@@ -56,7 +58,7 @@ class Shield:
         return self._ready.is_set()
 
     async def start(self) -> None:
-        """Returns once the proxy accepts connections. Raises Unfit."""
+        """Returns once the proxy accepts connections. Raises ShieldUnavailable."""
         self._task = asyncio.create_task(self._supervise())
         ready = asyncio.create_task(self._ready.wait())
         try:
@@ -66,7 +68,7 @@ class Shield:
         if self._task.done():
             self._task.result()
 
-    def up(self, traits: Traits) -> None:
+    def up(self, traits: ServerTraits) -> None:
         self._enter({"kind": "up", "address": self._address, "traits": asdict(traits)})
 
     def down(self) -> None:
@@ -75,7 +77,7 @@ class Shield:
     def stopping(self) -> None:
         self._enter({"kind": "stop"})
 
-    async def crashed(self, incident: str, traceback: str | None) -> Pin | None:
+    async def crashed(self, incident: str, traceback: str | None) -> Blame | None:
         self.down()
         if self._writer is None:
             return None
@@ -117,7 +119,7 @@ class Shield:
             if self._state["kind"] == "close":
                 return
             if not self._ready.is_set():
-                raise Unfit(reason)
+                raise ShieldUnavailable(reason)
             now = time.monotonic()
             failures = [*(at for at in failures if now - at < FAILURE_WINDOW), now]
             if len(failures) >= MAX_FAILURES:
@@ -137,7 +139,7 @@ class Shield:
             with contextlib.closing(theirs):
                 descriptors = (self._listener.fileno(), theirs.fileno())
                 process = self._process = subprocess.Popen(
-                    [sys.executable, "-m", "vguard.shield.process", *map(str, descriptors)],
+                    [sys.executable, "-m", "vguard.shield.proxy.process", *map(str, descriptors)],
                     pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
@@ -166,25 +168,25 @@ class Shield:
     async def _listen(self, reader: asyncio.StreamReader) -> str:
         earlier = dict(self.counts)
         # Seconds are counted one by one, so that a pause of the whole machine is not held against the proxy.
-        patience = 3 * SILENT_SECONDS
-        while patience:
+        silent_seconds_left = 3 * SILENT_SECONDS
+        while silent_seconds_left:
             try:
                 line = await asyncio.wait_for(reader.readline(), 1)
             except asyncio.TimeoutError:
-                patience -= 1
+                silent_seconds_left -= 1
                 continue
             except ConnectionError:
                 line = b""
             if not line.endswith(b"\n"):
                 return "its process ended"
-            patience, message = SILENT_SECONDS, json.loads(line)
+            silent_seconds_left, message = SILENT_SECONDS, json.loads(line)
             if message["kind"] == "beat":
                 self.counts = {name: earlier[name] + message["counts"][name] for name in COUNTS}
                 self._ready.set()
             elif message["kind"] == "verdict":
-                self._banned, pin = message["banned"], message["pin"]
+                self._banned, blame = message["banned"], message["blame"]
                 if verdict := self._verdicts.get(message["incident"]):
-                    verdict.set_result(pin and Pin(tuple(pin["incident_ids"]), pin["detail"]))
+                    verdict.set_result(blame and Blame(tuple(blame["incident_ids"]), blame["detail"]))
             elif message["kind"] == "unfit":
                 return str(message["text"])
             else:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from vguard.launch.flags import can_change
-from vguard.model.launch import Change, Endpoint, Launch, Value
-from vguard.shield.config import Config, Limits, Tls, Traits
+from vguard.core.launch import Change, Endpoint, Launch, Value
+from vguard.launch.edit import can_change
+from vguard.shield.config import ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
 
 _TLS_OFF: dict[str, Value] = {
     "--ssl-keyfile": None,
@@ -65,7 +65,7 @@ def moves(launch: Launch, address: str | int) -> list[Change]:
     return [change for change in changes if change.old != change.new]
 
 
-def tls_of(launch: Launch) -> Tls | None:
+def tls_of(launch: Launch) -> TlsConfig | None:
     def path(flag: str) -> str | None:
         given = launch.text(flag)
         return os.path.abspath(given) if given else None
@@ -73,7 +73,7 @@ def tls_of(launch: Launch) -> Tls | None:
     certfile = path("--ssl-certfile")
     if certfile is None:
         return None
-    return Tls(
+    return TlsConfig(
         certfile=certfile,
         keyfile=path("--ssl-keyfile"),
         ca_certs=path("--ssl-ca-certs"),
@@ -83,24 +83,24 @@ def tls_of(launch: Launch) -> Tls | None:
     )
 
 
-def config_for(launch: Launch, public: Endpoint, leftovers: tuple[str, ...]) -> Config:
+def config_for(launch: Launch, public: Endpoint, leftovers: tuple[str, ...]) -> ProxyConfig:
     keep_alive = launch.integer("VLLM_HTTP_TIMEOUT_KEEP_ALIVE")
     keep_alive = 5 if keep_alive is None else max(keep_alive, 0)
     # With the version unknown, only what every vLLM guards: vLLM checks the rest itself, as it does all.
     version = launch.version or (0,)
-    return Config(
+    return ProxyConfig(
         api_keys=public.api_keys,
         guarded=tuple(prefix for prefix, since in _GUARDED_SINCE.items() if version >= since),
         root_path=launch.text("--root-path") or "",
-        trusted_proxies=launch.env.get("FORWARDED_ALLOW_IPS", Config.trusted_proxies),
+        trusted_proxies=launch.env.get("FORWARDED_ALLOW_IPS", ProxyConfig.trusted_proxies),
         tls=tls_of(launch),
-        limits=Limits(idle_seconds=max(Limits.idle_seconds, keep_alive)),
-        upstream_idle_seconds=min(Config.upstream_idle_seconds, keep_alive / 2),
+        limits=ShieldLimits(idle_seconds=max(ShieldLimits.idle_seconds, keep_alive)),
+        upstream_idle_seconds=min(ProxyConfig.upstream_idle_seconds, keep_alive / 2),
         leftovers=leftovers,
     )
 
 
-def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> Traits:
+def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> ServerTraits:
     """`generation_config` is the file that --generation-config selects."""
     override = launch.get("--override-generation-config")
     override = override if isinstance(override, dict) else {}
@@ -109,7 +109,7 @@ def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> Traits:
     is_cap = is_own_file or launch.assumed_version < (0, 17)  # until then, the model's own file capped requests too
     default, cap = defaults.get("max_new_tokens"), (defaults if is_cap else override).get("max_new_tokens")
     structured = launch.get("--structured-outputs-config")
-    return Traits(
+    return ServerTraits(
         token_ids=launch.assumed_version >= (0, 10, 2) and not any(map(launch.get, _PLUGS)),
         reasoning_parser=bool(
             launch.get("--reasoning-parser") or (isinstance(structured, dict) and structured.get("reasoning_parser"))

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import socket
 
-from vguard.shield.config import Tls
+from vguard.shield.config import TlsConfig
 from vguard.shield.tls import server_context
 
 
-async def start_relay(listener: socket.socket, address: str | int, tls: Tls | None) -> asyncio.AbstractServer:
+async def start_relay(listener: socket.socket, address: str | int, tls: TlsConfig | None) -> asyncio.AbstractServer:
     async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
             if isinstance(address, str):

@@ -5,7 +5,7 @@ import os
 import socket
 import tempfile
 
-from vguard.model.launch import Endpoint
+from vguard.core.launch import Endpoint
 
 BACKLOG = 4096
 _MAX_PATH = 100  # a socket's path has room for 108 bytes

@@ -2,10 +2,10 @@
 
 import ssl
 
-from vguard.shield.config import Tls
+from vguard.shield.config import TlsConfig
 
 
-def server_context(tls: Tls) -> ssl.SSLContext:
+def server_context(tls: TlsConfig) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.VerifyMode(tls.cert_reqs)
     if tls.ciphers:
@@ -14,7 +14,7 @@ def server_context(tls: Tls) -> ssl.SSLContext:
     return context
 
 
-def load_files(context: ssl.SSLContext, tls: Tls) -> None:
+def load_files(context: ssl.SSLContext, tls: TlsConfig) -> None:
     # With no password, OpenSSL would ask for an encrypted key's at the terminal.
     context.load_cert_chain(tls.certfile, tls.keyfile, password="")
     if tls.ca_certs:

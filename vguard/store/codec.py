@@ -1,4 +1,4 @@
-"""The files of the state folder as values. Whatever is on disk, the result is well typed or `Unreadable`."""
+"""The files of the state folder as values. Whatever is on disk, the result is well typed or `UnreadableFile`."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from vguard.model.documents import Document, json_key
+from vguard.core.documents import Document, json_key
 
 # Adding a field with a default needs no new number: readers skip the fields that they do not know.
 FORMAT = 1
@@ -16,7 +16,7 @@ FORMAT = 1
 T = TypeVar("T")
 
 
-class Unreadable(Exception):
+class UnreadableFile(Exception):
     """Completes "the file ..."."""
 
 
@@ -28,12 +28,12 @@ def parse(data: bytes) -> Document:
     try:
         document = json.loads(data, parse_float=_finite, parse_constant=_finite, parse_int=_bounded)
     except (ValueError, RecursionError):
-        raise Unreadable("is not valid JSON") from None
+        raise UnreadableFile("is not valid JSON") from None
     number = document.pop("format", None) if isinstance(document, dict) else None
     if type(number) is int and number > FORMAT:
-        raise Unreadable(f"has format {number}, from a newer vguard")
+        raise UnreadableFile(f"has format {number}, from a newer vguard")
     if number != FORMAT:
-        raise Unreadable("was not written by vguard")
+        raise UnreadableFile("was not written by vguard")
     return cast(Document, document)
 
 
@@ -67,7 +67,7 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
         for option in arguments:
             try:
                 return _convert(option, value, where)
-            except Unreadable:
+            except UnreadableFile:
                 continue
     elif origin is Literal:
         if value in arguments:
@@ -92,7 +92,7 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
                 return member
     elif type(value) is kind or (kind is float and type(value) is int):
         return value
-    raise Unreadable(f"has a bad value for {where}")
+    raise UnreadableFile(f"has a bad value for {where}")
 
 
 def _record(kind: Any, document: Document) -> Any:
@@ -102,5 +102,5 @@ def _record(kind: Any, document: Document) -> Any:
         if key in document:
             values[field.name] = _convert(_hints(kind)[field.name], document[key], key)
         elif field.default is MISSING and field.default_factory is MISSING:
-            raise Unreadable(f"lacks {key}")
+            raise UnreadableFile(f"lacks {key}")
     return kind(**values)

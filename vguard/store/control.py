@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from vguard.model.documents import Document
-from vguard.store import places
+from vguard.core.documents import Document
+from vguard.store import paths
 
 if TYPE_CHECKING:
     from vguard.store.instance import InstanceStore
@@ -32,7 +32,7 @@ class NobodyListens(Exception):
     """No vguard has this instance, as far as can be told from here."""
 
 
-class Declined(Exception):
+class ControlDeclined(Exception):
     """A vguard is there, and the request did not go through."""
 
 
@@ -40,7 +40,7 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
     """Runs until cancelled. `handler` runs on the loop, and returns a line for the person who asked."""
     import asyncio  # slow to import, and `vguard status` does without it
 
-    from vguard.host.threads import in_thread
+    from vguard.aio import in_thread
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -53,7 +53,7 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
         finally:
             writer.close()
 
-    path = store.folder / places.CONTROL
+    path = store.folder / paths.CONTROL
     while True:
         # The folder may be on a mount that hangs, so it is touched only from a thread.
         listener, identity = await in_thread(lambda: _listen(store.folder))
@@ -74,7 +74,7 @@ def _reply(word: bytes, user: int, store: "InstanceStore", handler: Handler) -> 
         return {"error": "it does not know that request"}
     try:
         return {"message": handler("restart" if word == b"restart" else "reset")}
-    except Declined as declined:
+    except ControlDeclined as declined:
         return {"error": str(declined)}
     except Exception as error:
         return {"error": f"it failed with {type(error).__name__}"}
@@ -82,7 +82,7 @@ def _reply(word: bytes, user: int, store: "InstanceStore", handler: Handler) -> 
 
 def _listen(folder: Path) -> tuple[socket.socket, tuple[int, int] | None]:
     """A bound socket, and the identity of its file if it has one."""
-    path = folder / places.CONTROL
+    path = folder / paths.CONTROL
     listener = socket.socket(socket.AF_UNIX)
     try:
         with _short_path(folder) as address:
@@ -112,13 +112,13 @@ def _identity(path: Path) -> tuple[int, int] | None:
 @contextlib.contextmanager
 def _short_path(folder: Path) -> Iterator[str]:
     """A socket's address holds 107 bytes; a folder's path can be longer."""
-    path = str(folder / places.CONTROL)
+    path = str(folder / paths.CONTROL)
     if len(os.fsencode(path)) <= 107:
         yield path
         return
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{descriptor}/{places.CONTROL}"
+        yield f"/proc/self/fd/{descriptor}/{paths.CONTROL}"
     finally:
         os.close(descriptor)
 
@@ -142,7 +142,7 @@ def order(folder: Path, what: Order) -> str:
 def live_status(folder: Path) -> Document | None:
     try:
         document = _ask(folder, "status").get("status")
-    except (NobodyListens, Declined):
+    except (NobodyListens, ControlDeclined):
         return None
     return document if isinstance(document, dict) else None
 
@@ -156,11 +156,11 @@ def _ask(folder: Path, word: str) -> Document:
             with connection.makefile("rb") as answers:
                 reply = json.loads(answers.readline(_LARGEST_ANSWER))
         except (TimeoutError, BlockingIOError):
-            raise Declined(f"it did not answer in {_TIMEOUT:g} s; is it stopped?") from None
+            raise ControlDeclined(f"it did not answer in {_TIMEOUT:g} s; is it stopped?") from None
         except (OSError, ValueError):
-            raise Declined("it closed the connection without an answer") from None
+            raise ControlDeclined("it closed the connection without an answer") from None
     if not isinstance(reply, dict) or "error" in reply:
-        raise Declined(str(reply["error"]) if isinstance(reply, dict) else "its answer made no sense")
+        raise ControlDeclined(str(reply["error"]) if isinstance(reply, dict) else "its answer made no sense")
     return reply
 
 
@@ -170,7 +170,7 @@ def _connect(connection: socket.socket, folder: Path) -> None:
             connection.connect(address)
         return
     except PermissionError:
-        raise Declined("only its owner and root may do that") from None
+        raise ControlDeclined("only its owner and root may do that") from None
     except (TimeoutError, BlockingIOError):
         raise
     except OSError:

@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from vguard.store.codec import Unreadable
+from vguard.store.codec import UnreadableFile
 
 _LARGEST = 4 * 2**20
 _DRAFT = ".draft-"
@@ -21,7 +21,7 @@ def open_regular(path: Path, flags: int = os.O_RDONLY) -> int:
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
-        raise Unreadable("is not a regular file")
+        raise UnreadableFile("is not a regular file")
     return descriptor
 
 
@@ -29,7 +29,7 @@ def read_open(descriptor: int) -> bytes:
     with open(descriptor, "rb", closefd=False) as file:
         data = file.read(_LARGEST + 1)
     if len(data) > _LARGEST:
-        raise Unreadable("is too large")
+        raise UnreadableFile("is too large")
     return data
 
 

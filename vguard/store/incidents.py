@@ -6,20 +6,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vguard.model.documents import incident_document
-from vguard.model.status import Incident
-from vguard.store import codec, files, places
+from vguard.core.documents import incident_document
+from vguard.core.status import Incident
+from vguard.store import codec, files, paths
 
 KEPT = 100
 LARGEST = 64 * 1024
 
 
 def save(folder: Path, incident: Incident) -> None:
-    records = folder / places.INCIDENTS
+    records = folder / paths.INCIDENTS
     if os.path.lexists(records) and not records.is_dir():
         files.set_aside(records)
     records.mkdir(mode=0o700, exist_ok=True)
-    path = records / f"{places.file_name(incident.id)}.json"
+    path = records / f"{paths.file_name(incident.id)}.json"
     files.write(path, _bounded(incident))
     # Only now, so that a write that fails costs no earlier record. The new one stays even if the clock went back.
     for old in [other for other in _paths(records) if other != path][: 1 - KEPT]:
@@ -30,14 +30,14 @@ def save(folder: Path, incident: Incident) -> None:
 def load(folder: Path, count: int, skipped: Callable[[Path, str], None]) -> list[Incident]:
     """The last `count` that can be read, oldest first. Raises OSError if the records cannot be listed."""
     found: list[Incident] = []
-    for path in reversed(_paths(folder / places.INCIDENTS)):
+    for path in reversed(_paths(folder / paths.INCIDENTS)):
         if len(found) >= count:
             break
         try:
             found.append(codec.build(Incident, codec.parse(files.read(path))))
         except FileNotFoundError:
             continue  # dropped for a newer one since the listing
-        except (OSError, codec.Unreadable) as error:
+        except (OSError, codec.UnreadableFile) as error:
             skipped(path, files.describe(error))
     return found[::-1]
 

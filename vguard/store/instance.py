@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from vguard.model import exits
-from vguard.model.documents import Document, plain, status_document
-from vguard.model.history import History
-from vguard.model.status import Incident, Status
-from vguard.model.text import printable
-from vguard.store import codec, files, incidents, lock, places
+from vguard.core import exits
+from vguard.core.documents import Document, plain, status_document
+from vguard.core.history import History
+from vguard.core.status import Incident, Status
+from vguard.core.text import printable
+from vguard.store import codec, files, incidents, lock, paths
 
 
 class InstanceStore:
@@ -34,19 +34,19 @@ class InstanceStore:
     ) -> "InstanceStore":
         """Raises Refusal if another vguard on this host has the instance."""
         root, trusted = (Path(os.path.abspath(state_dir)), True) if state_dir else _choose_root(environ, name, warn)
-        own = places.host_folder(root, name)
-        store = cls(own if os.path.isdir(own) else places.shared_folder(root, name), name, warn)
+        own = paths.host_folder(root, name)
+        store = cls(own if os.path.isdir(own) else paths.shared_folder(root, name), name, warn)
         store._trusted = trusted
         try:
             try:
                 store._claim()
-            except lock.Held as held:
-                if store.folder == own or held.holder is None or held.holder.host == places.this_host():
+            except lock.LockHeld as held:
+                if store.folder == own or held.holder is None or held.holder.host == paths.this_host():
                     raise
                 warn(printable(f"{store.folder} is in use on {held.holder.host}; this host's state goes to {own}"))
                 store.folder = own
                 store._claim()
-        except lock.Held as held:
+        except lock.LockHeld as held:
             who = f"another vguard (pid {held.holder.pid})" if held.holder else "another vguard"
             message = f"{who} already runs the instance {name} ({store.folder}); stop it, or give this one a --name"
             raise exits.Refusal(printable(message), exits.TRY_LATER) from None
@@ -57,14 +57,14 @@ class InstanceStore:
     def load_history(self) -> History | None:
         if not self._trusted:
             return None
-        path = self.folder / places.HISTORY
+        path = self.folder / paths.HISTORY
         try:
             return codec.build(History, codec.parse(files.read(path)))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
             self._once("history", f"cannot read {path} ({files.describe(error)}); starting without saved remedies")
-        except codec.Unreadable as error:
+        except codec.UnreadableFile as error:
             kept = ""
             with contextlib.suppress(OSError):
                 kept = f" (kept as {files.set_aside(path).name})"
@@ -92,12 +92,12 @@ class InstanceStore:
             for incident in incidents.load(self.folder, count, skipped) if self._trusted else ():
                 found.setdefault(incident.id, incident)
         except OSError as error:
-            skipped(self.folder / places.INCIDENTS, files.describe(error))
+            skipped(self.folder / paths.INCIDENTS, files.describe(error))
         return [found[key] for key in sorted(found)][max(0, len(found) - count) :]
 
     def save_status(self, status: Status) -> None:
         """Cheap when nothing has changed, so it may be called every second."""
-        path = self.folder / places.STATUS
+        path = self.folder / paths.STATUS
         document = status_document(status)
         if document != self.document or self._status is None or not files.is_at(self._status, path):
             self.document = document
@@ -105,7 +105,7 @@ class InstanceStore:
             try:
                 self._prepare()
                 self._status = files.write_and_hold(path, codec.dump(document), 0o644)
-            except (OSError, lock.Held) as error:
+            except (OSError, lock.LockHeld) as error:
                 self._cannot_write(error)
             _close(previous)  # also after a failure: an old status must not pass for the current one
         self._flush()
@@ -121,18 +121,18 @@ class InstanceStore:
         try:
             if self._unsaved_history is not None:
                 self._prepare()
-                files.write(self.folder / places.HISTORY, codec.dump(plain(self._unsaved_history)))
+                files.write(self.folder / paths.HISTORY, codec.dump(plain(self._unsaved_history)))
                 self._unsaved_history = None
             for key in list(self._unsaved_incidents):
                 self._prepare()
                 incidents.save(self.folder, self._unsaved_incidents[key])
                 del self._unsaved_incidents[key]
-        except (OSError, lock.Held) as error:
+        except (OSError, lock.LockHeld) as error:
             self._cannot_write(error)
 
     def _prepare(self) -> None:
         """Makes the folder again if it was removed, or could not be made before."""
-        if self._lock is None or not files.is_at(self._lock, self.folder / places.LOCK):
+        if self._lock is None or not files.is_at(self._lock, self.folder / paths.LOCK):
             _close(self._lock)
             self._lock = None
             self._claim()
@@ -146,13 +146,13 @@ class InstanceStore:
         try:
             self._lock = lock.take(self.folder)
         except OSError as error:
-            if not os.access(self.folder / places.LOCK, os.W_OK):
+            if not os.access(self.folder / paths.LOCK, os.W_OK):
                 raise
             self._once("lock", f"cannot lock {self.folder} ({files.describe(error)}); a second vguard is not refused")
-            self._lock = os.open(self.folder / places.LOCK, os.O_RDONLY)
+            self._lock = os.open(self.folder / paths.LOCK, os.O_RDONLY)
             return
         files.remove_drafts(self.folder)
-        files.remove_drafts(self.folder / places.INCIDENTS)
+        files.remove_drafts(self.folder / paths.INCIDENTS)
 
     def _cannot_write(self, error: Exception) -> None:
         self._once(
@@ -169,16 +169,16 @@ class InstanceStore:
 
 def _choose_root(environ: Mapping[str, str], name: str, warn: Callable[[str], None]) -> tuple[Path, bool]:
     """The first default root that can be written, and whether its contents can be trusted."""
-    *preferred, temporary = places.default_roots(environ)
+    *preferred, temporary = paths.default_roots(environ)
     for root in preferred:
         with contextlib.suppress(OSError):
             root.mkdir(mode=0o755, parents=True, exist_ok=True)
         # An instance that is already there keeps its history and its lock, even if it can write no more.
-        if os.access(root, os.W_OK | os.X_OK) or os.access(places.shared_folder(root, name) / places.LOCK, os.R_OK):
+        if os.access(root, os.W_OK | os.X_OK) or os.access(paths.shared_folder(root, name) / paths.LOCK, os.R_OK):
             return root, True
     with contextlib.suppress(OSError):
         temporary.mkdir(mode=0o700)
-    if not places.is_private(temporary):
+    if not paths.is_private(temporary):
         return temporary, not os.path.lexists(temporary) and not os.access(temporary.parent, os.W_OK)
     if preferred:
         warn(printable(f"cannot write to {preferred[0]}; the state goes to {temporary}"))

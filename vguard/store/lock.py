@@ -7,28 +7,28 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from vguard.model.documents import plain
-from vguard.store import codec, files, places
+from vguard.core.documents import plain
+from vguard.store import codec, files, paths
 
 _TRIES = 20
 _PAUSE = 0.025
 
 
 @dataclass(frozen=True)
-class Holder:
+class LockHolder:
     host: str
     pid: int
 
 
-class Held(Exception):
-    def __init__(self, holder: Holder | None) -> None:
+class LockHeld(Exception):
+    def __init__(self, holder: LockHolder | None) -> None:
         super().__init__("another vguard holds it")
         self.holder = holder  # None if it could not write its name
 
 
 def take(folder: Path, *, sign: bool = True) -> int:
     """The descriptor that holds the lock. Raises Held, or OSError where no lock can be had."""
-    descriptor = _open(folder / places.LOCK)
+    descriptor = _open(folder / paths.LOCK)
     try:
         _acquire(descriptor)
     except BaseException:
@@ -37,7 +37,7 @@ def take(folder: Path, *, sign: bool = True) -> int:
     with contextlib.suppress(OSError):
         if sign:
             os.ftruncate(descriptor, 0)
-            os.pwrite(descriptor, codec.dump(plain(Holder(places.this_host(), os.getpid()))), 0)
+            os.pwrite(descriptor, codec.dump(plain(LockHolder(paths.this_host(), os.getpid()))), 0)
         elif os.geteuid() == 0:  # `sudo vguard reset` may have made the file, and its owner must be able to open it
             os.fchown(descriptor, folder.stat().st_uid, -1)
     return descriptor
@@ -63,17 +63,17 @@ def _acquire(descriptor: int) -> None:
         except BlockingIOError:
             time.sleep(_PAUSE)
     try:
-        holder = codec.build(Holder, codec.parse(files.read_open(descriptor)))
-    except (OSError, codec.Unreadable):
+        holder = codec.build(LockHolder, codec.parse(files.read_open(descriptor)))
+    except (OSError, codec.UnreadableFile):
         holder = None
-    raise Held(holder)
+    raise LockHeld(holder)
 
 
 def is_held(folder: Path) -> bool:
     """False also for a user who may not look."""
     try:
-        descriptor = files.open_regular(folder / places.LOCK)
-    except (OSError, codec.Unreadable):
+        descriptor = files.open_regular(folder / paths.LOCK)
+    except (OSError, codec.UnreadableFile):
         return False
     try:
         return bool(files.is_locked(descriptor))

@@ -8,20 +8,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from vguard.engine.beat import to_next_beat
+from vguard.aio import BackgroundJobs, in_thread, to_next_beat
+from vguard.core.failure import Cause, Diagnosis, Hang, Hint, HostEvidence
 from vguard.engine.engine import Engine
-from vguard.host.gpu_monitor import GpuMonitor
+from vguard.host.gpu.monitor import GpuMonitor
 from vguard.host.obstacles import stale_socket
-from vguard.host.threads import in_thread
-from vguard.model.failure import Cause, Diagnosis, Hang, Hint, Scene
+from vguard.policy.events import BeganServing, Died, Event
 from vguard.settings import Settings
-from vguard.supervisor.events import Answered, Died, Event
-from vguard.supervisor.scene import Witness
-from vguard.supervisor.tasks import Jobs
-from vguard.supervisor.watch import Observations, Watch
+from vguard.supervisor.host_record import HostRecorder
+from vguard.watchers.base import Observations, WatchContext
 
-CLEAR_PATIENCE = 120.0
-WRAPPER_PATIENCE = 5.0
+CLEAR_TIMEOUT = 120.0
+WRAPPER_TIMEOUT = 5.0
 NOTE_INTERVAL = 0.25  # a tree that is asked to stop as it starts may still make files in /dev/shm
 
 
@@ -43,21 +41,21 @@ class Attempt:
     ) -> None:
         self.engine = engine
         self.seen = Observations()
-        self.witness = Witness(gpus)
+        self.recorder = HostRecorder(gpus)
         self.from_standby = False
         self.began = time.time()
         self.pids: set[int] = set()  # of the processes that it had as it came up
-        self._watch = Watch(engine, settings, gpus, self.seen, clock, say, self._stuck, self._dead)
+        self._watch = WatchContext(engine, settings, gpus, self.seen, clock, say, self._stuck, self._dead)
         self._post = post
-        self._watchers, self._start_watchers = Jobs(say), Jobs(say)
+        self._watchers, self._start_watchers = BackgroundJobs(say), BackgroundJobs(say)
         self._lost_peer: str | None = None
 
     def watch(self) -> None:
         self.engine.tree.exited.add_done_callback(
             lambda done: self._post(Died(f"vLLM {describe_exit(done.result())}", exit_status=done.result()))
         )
-        from vguard.supervisor.rank_watch import watch_rank
-        from vguard.supervisor.start_watch import watch_start
+        from vguard.watchers.ranks import watch_rank
+        from vguard.watchers.start import watch_start
 
         self._watchers.start("watching /health", self._watch_health, again=True)
         self._watchers.start("watching the host", self._take_notes, again=True)
@@ -78,30 +76,30 @@ class Attempt:
     async def _take_notes(self) -> None:
         while True:
             await asyncio.sleep(to_next_beat(1))
-            self.witness.note()
+            self.recorder.note()
             if not self.engine.has_served:
                 self.pids.update(await self.engine.note_files())
             elif self.engine.tree.shm.has_news():
                 await self.engine.note_files()
 
     async def _watch_health(self) -> None:
-        from vguard.supervisor.health_watch import until_dead, until_serving
+        from vguard.watchers.health import until_dead, until_serving
 
         while True:  # only observe mode lives to see a second round
             await until_serving(self._watch)
             if not self.engine.has_served:
                 await self._begin_serving()
-            self._post(Answered(self.engine.log.figures, time.time()))
+            self._post(BeganServing(self.engine.log.figures, time.time()))
             if self.engine.endpoint.unprobeable:
                 return
             self._post(Died(await until_dead(self._watch)))
 
     async def _begin_serving(self) -> None:
-        from vguard.supervisor.gpu_watch import watch_gpus
-        from vguard.supervisor.hang_watch import watch_hangs
+        from vguard.watchers.gpu import watch_gpus
+        from vguard.watchers.hang import watch_hangs
 
         self.pids.update(await self.engine.note_files(thorough=True))
-        self.witness.note()
+        self.recorder.note()
         self.engine.has_served = True
         self.engine.log.mark_serving()
         self._start_watchers.cancel()
@@ -109,47 +107,47 @@ class Attempt:
         self._watchers.start("watching for hangs", lambda: watch_hangs(self._watch), again=True)
         self._watchers.start("watching the GPUs", lambda: watch_gpus(self._watch), again=True)
 
-    async def examine(self, scene: Scene, *, kill: bool) -> tuple[Diagnosis, Scene]:
-        """`scene` says how it died; the one that comes back has all else that was seen."""
+    async def examine(self, host: HostEvidence, *, kill: bool) -> tuple[Diagnosis, HostEvidence]:
+        """`host` says how it died; the one that comes back has all else that was seen."""
         engine = self.engine
         if self.seen.idle_since is not None:
-            scene = replace(scene, idle_seconds=self._watch.clock() - self.seen.idle_since)
-        self.witness.note()
+            host = replace(host, idle_seconds=self._watch.clock() - self.seen.idle_since)
+        self.recorder.note()
         await engine.hear_out()
         signals = tuple(-status for pid, status in engine.ended if status < 0 and pid != engine.pid)
         if kill:
-            await self._kill(top_lives=scene.exit_status is None)
-        if ended := kill or scene.exit_status is not None:
+            await self._kill(top_lives=host.exit_status is None)
+        if ended := kill or host.exit_status is not None:
             await engine.drain()
-        if engine.log.is_up and not scene.hang:  # it may have served, and died, between two probes
-            scene = replace(scene, phase="serving")
-        scene = await self.witness.complete(replace(scene, child_signals=signals))
-        diagnosis = await in_thread(partial(engine.log.diagnose, scene, ended=ended))  # it may have a backlog
+        if engine.log.is_up and not host.hang:  # it may have served, and died, between two probes
+            host = replace(host, phase="serving")
+        host = await self.recorder.complete(replace(host, child_signals=signals))
+        diagnosis = await in_thread(partial(engine.log.diagnose, host, ended=ended))  # it may have a backlog
         if self._lost_peer and diagnosis.cause in (Cause.SILENT_DEATH, Cause.NONE):
             advice = "The cause is in the log of the rank that went first."
             hints = frozenset({Hint.PEER_LOST})
             diagnosis = replace(
                 diagnosis, cause=Cause.SILENT_DEATH, summary=self._lost_peer, advice=advice, hints=hints
             )
-        return diagnosis, scene
+        return diagnosis, host
 
     async def _kill(self, *, top_lives: bool) -> None:
         await self.engine.note_files(thorough=True)
         if self.engine.launch.opaque and top_lives:
             # A wrapper may have to pass the word on to something outside the tree, as `srun` does.
             self.engine.tree.send(signal.SIGTERM, everyone=True)
-            await self.engine.wait_until_gone(WRAPPER_PATIENCE)
+            await self.engine.wait_until_gone(WRAPPER_TIMEOUT)
         self.engine.tree.send(signal.SIGKILL, everyone=True)
 
-    async def remove(self, patience: float) -> str | None:
+    async def remove(self, timeout: float) -> str | None:
         """Give the tree that long to end, then kill it and tidy up. Returns what would not go."""
-        if patience:
-            deadline = time.monotonic() + patience
+        if timeout:
+            deadline = time.monotonic() + timeout
             while time.monotonic() < deadline:
                 await self.engine.note_files(thorough=True)
                 if not await self.engine.wait_until_gone(min(NOTE_INTERVAL, deadline - time.monotonic())):
                     break
-        remains = await self.engine.wait_until_gone(CLEAR_PATIENCE, kill=True)
+        remains = await self.engine.wait_until_gone(CLEAR_TIMEOUT, kill=True)
         await self.engine.drain()
         await self.engine.close()
         remove_stale_socket(self.engine.endpoint.uds)

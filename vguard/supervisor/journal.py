@@ -11,21 +11,21 @@ from datetime import datetime, timezone
 from functools import partial
 
 from vguard import __version__
-from vguard.host.threads import in_thread
+from vguard.aio import in_thread
+from vguard.core.gpu import Gpu
+from vguard.core.history import History
+from vguard.core.launch import Change, Launch, Value
+from vguard.core.status import Incident, Notice, Status
+from vguard.core.text import duration
 from vguard.launch.secrets import masked_command
-from vguard.model.gpu import Gpu
-from vguard.model.history import History
-from vguard.model.launch import Change, Launch, Value
-from vguard.model.status import Incident, Notice, Status
-from vguard.model.text import duration
+from vguard.policy.events import RecordIncident
+from vguard.policy.state import MachineState, RunState
 from vguard.report.console import incident_lines
 from vguard.report.reporter import Reporter
 from vguard.store.instance import InstanceStore
-from vguard.supervisor.events import Record
-from vguard.supervisor.state import State, Step
 
 RECENT = 5
-CLOSE_PATIENCE = 4.0
+CLOSE_TIMEOUT = 4.0
 SAVE_INTERVAL = 5.0  # of a status that has not changed: saving it also retries what failed, and mends the folder
 
 
@@ -80,7 +80,7 @@ class Journal:
         self._write("close", self.store.close)
         closes = [reporter.close() for reporter in self._reporters]
         await asyncio.wait(
-            [asyncio.gather(self._written.wait(), *closes, return_exceptions=True)], timeout=CLOSE_PATIENCE
+            [asyncio.gather(self._written.wait(), *closes, return_exceptions=True)], timeout=CLOSE_TIMEOUT
         )
 
     def save(self, history: History) -> None:
@@ -94,7 +94,7 @@ class Journal:
         self._last_id = key
         return key
 
-    def record(self, record: Record, at: float, gpus: tuple[Gpu, ...], details: tuple[str, ...]) -> None:
+    def record(self, record: RecordIncident, at: float, gpus: tuple[Gpu, ...], details: tuple[str, ...]) -> None:
         diagnosis, scrub = record.diagnosis, self._scrub
         incident = Incident(
             id=record.incident_id,
@@ -123,7 +123,7 @@ class Journal:
         if incident := self._incidents.get(incident_id):
             self._keep(replace(incident, details=(*incident.details, self._scrub(detail))))
 
-    def show(self, state: State, sketch: Status) -> None:
+    def show(self, state: MachineState, sketch: Status) -> None:
         """`sketch` has what the loop knows; this adds what is counted here."""
         before, now = self._status, time.monotonic()
         serving = sketch.state == "serving"
@@ -132,7 +132,7 @@ class Journal:
             self._restart_cause = "requested"
         if before.state == "serving" and not serving and state.outcome != 0:
             self._down_since = now
-        if self._down_since is not None and (serving or state.step is Step.ENDED):
+        if self._down_since is not None and (serving or state.step is RunState.ENDED):
             self._past_outages, self._down_since = self._past_outages + now - self._down_since, None
         recovered = self._end_outage() if serving and before.state != "serving" else None
         self._status = replace(
@@ -156,7 +156,7 @@ class Journal:
                 reporter.show(self._status)
         if recovered:
             self._notify(recovered)
-        if state.step is Step.ENDED and state.outcome and before.exit_status is None:
+        if state.step is RunState.ENDED and state.outcome and before.exit_status is None:
             last = self._incidents.get(self._open[-1]) if self._open else None
             self._notify(Notice("give_up", f"gave up with status {state.outcome}: {self._status.reason}", last))
 

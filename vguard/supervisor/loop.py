@@ -10,33 +10,31 @@ import time
 from collections import deque
 from functools import partial
 
-from vguard.engine.beat import to_next_beat
+from vguard.aio import BackgroundJobs, in_thread, to_next_beat
+from vguard.core import exits
+from vguard.core.facts import Facts
+from vguard.core.history import History
+from vguard.core.launch import Launch
+from vguard.core.status import Status
 from vguard.engine.engine import Engine
-from vguard.engine.outlet import Outlets
-from vguard.engine.reaper import reap_orphans
-from vguard.engine.signals import stop_signals
-from vguard.engine.standby import Standby
-from vguard.host.gpu_monitor import GpuMonitor
-from vguard.host.threads import in_thread
+from vguard.engine.output.outlet import Outlets
+from vguard.engine.process.reaper import reap_orphans
+from vguard.engine.process.signals import stop_signals
+from vguard.engine.standby.standby import Standby
+from vguard.host.gpu.monitor import GpuMonitor
 from vguard.launch.endpoint import endpoint
-from vguard.model import exits
-from vguard.model.facts import Facts
-from vguard.model.history import History
-from vguard.model.launch import Launch
-from vguard.model.status import Status
-from vguard.store.control import Declined, Order, serve_control
-from vguard.supervisor import events
+from vguard.policy import events
+from vguard.policy.machine import advance, stop_schedule
+from vguard.policy.state import MachineState, RunConfig, RunState
+from vguard.shield.handle import ShieldHandle
+from vguard.store.control import ControlDeclined, Order, serve_control
 from vguard.supervisor.attempt import Attempt, remove_stale_socket
 from vguard.supervisor.clock import WatchClock
-from vguard.supervisor.gate import Gate
-from vguard.supervisor.inquest import Inquest
+from vguard.supervisor.host_record import HostRecorder, fresh_gpus
 from vguard.supervisor.journal import Journal
-from vguard.supervisor.machine import advance, stop_schedule
-from vguard.supervisor.scene import Witness, fresh_gpus
-from vguard.supervisor.shield_glue import ShieldGlue
-from vguard.supervisor.state import Policy, State, Step
-from vguard.supervisor.tasks import Jobs
-from vguard.supervisor.watch import Observations
+from vguard.supervisor.postmortem import Postmortem
+from vguard.supervisor.readiness import Readiness
+from vguard.watchers.base import Observations
 
 TICK = 1.0
 ECHO = 0.05
@@ -45,30 +43,30 @@ ECHO = 0.05
 class Supervisor:
     def __init__(
         self,
-        policy: Policy,
+        config: RunConfig,
         history: History,
         facts: Facts,
-        gate: Gate,
+        readiness: Readiness,
         journal: Journal,
         outlets: Outlets,
         standby: Standby | None,
     ) -> None:
-        self._policy, self._gate, self._journal, self._outlets = policy, gate, journal, outlets
+        self._config, self._readiness, self._journal, self._outlets = config, readiness, journal, outlets
         self._say = journal.say
-        self._state = State(history)
+        self._state = MachineState(history)
         self._events: deque[events.Event] = deque([events.Tick()])
         self._woken = asyncio.Event()
-        self._jobs = Jobs(self._say)
-        self._gpus = GpuMonitor(policy.base)
+        self._jobs = BackgroundJobs(self._say)
+        self._gpus = GpuMonitor(config.base)
         self._clock = WatchClock(lambda: outlets.is_blocked)
-        self._shield = ShieldGlue(policy.settings, self._say)
-        self._inquest = Inquest(policy, facts.model, gate, self._shield, journal)
+        self._shield = ShieldHandle(config.settings, self._say)
+        self._postmortem = Postmortem(config, facts.model, readiness, self._shield, journal)
         self._standby = standby
         self._attempt: Attempt | None = None
         self._last_seen = facts.used_gpus  # the GPUs before the next start
         # Preflight has only just read them, while the monitor is still starting. Off CUDA there is nothing to read.
         self._is_fresh = bool(facts.used_gpus) or facts.platform != "cuda"
-        self._last_witness: Witness | None = None  # of the last start, if it served
+        self._last_recorder: HostRecorder | None = None  # of the last start, if it served
         self._progressed_at = time.time()
         self._first_stop: tuple[int, float] | None = None  # the signal, and when it came
 
@@ -95,7 +93,7 @@ class Supervisor:
         self._jobs.start("the state folder", self._journal.write_store)
         self._jobs.start("the control socket", lambda: serve_control(self._journal.store, self._obey))
         await self._journal.start_reporters()
-        while self._state.step is not Step.ENDED:
+        while self._state.step is not RunState.ENDED:
             if not self._events:
                 due, pause = self._state.due, to_next_beat(TICK)
                 timer = loop.call_later(pause if due is None else min(pause, due - time.monotonic()), self._woken.set)
@@ -106,7 +104,7 @@ class Supervisor:
             await self._handle(self._events.popleft())
         if self._attempt:  # observe mode leaves what is left of a failed start as vLLM would
             self._attempt.stop_watching()
-            await self._attempt.engine.close(spare=self._policy.observes)
+            await self._attempt.engine.close(spare=self._config.observes)
         self._gpus.stop()
         if self._standby:
             await self._standby.close()
@@ -119,7 +117,7 @@ class Supervisor:
         before = self._state
         actions: list[events.Action] = []
         with self._surviving(type(event).__name__):
-            self._state, actions = advance(self._policy, before, event, time.monotonic())
+            self._state, actions = advance(self._config, before, event, time.monotonic())
             self._tell_companions(before, self._state)
         for action in actions:
             with self._surviving(type(action).__name__):
@@ -130,17 +128,17 @@ class Supervisor:
     def _surviving(self, what: str) -> contextlib.AbstractContextManager[None]:
         return self._journal.surviving(f"vguard's handling of {what}")
 
-    def _tell_companions(self, before: State, state: State) -> None:
+    def _tell_companions(self, before: MachineState, state: MachineState) -> None:
         if state.outcome is not None:
             if before.outcome is None:
                 self._shield.stopping()
-        elif state.step is Step.SERVING and before.step is not Step.SERVING:
+        elif state.step is RunState.SERVING and before.step is not RunState.SERVING:
             self._shield.serving()
             if state.restarts:  # the last start's objects are old by now, and Python would leave them for a long time
                 asyncio.get_running_loop().call_later(TICK, gc.collect)
             if self._standby and self._attempt:
                 self._jobs.start("the standby", partial(self._standby.prepare, self._attempt.engine.launch))
-        elif before.step is Step.SERVING and state.step is not Step.SERVING:
+        elif before.step is RunState.SERVING and state.step is not RunState.SERVING:
             self._shield.down()
 
     async def _perform(self, action: events.Action) -> None:
@@ -148,43 +146,45 @@ class Supervisor:
         match action:
             case events.Say(text):
                 self._say(text)
-            case events.Save(history):
+            case events.SaveHistory(history):
                 self._journal.save(history)
-            case events.Record():
-                self._inquest.record(action)
-            case events.Look(launch):
+            case events.RecordIncident():
+                self._postmortem.record(action)
+            case events.CheckReadiness(launch):
                 self._jobs.start("looking ahead", partial(self._look, launch))
             case events.Spawn(launch):
                 await self._spawn(launch)
-            case events.Examine(death, kill) if attempt:
+            case events.Diagnose(death, kill) if attempt:
                 if kill:
                     attempt.stop_watching()
                 self._jobs.start("the diagnosis", partial(self._examine, attempt, death, kill))
-            case events.Signal(number, everyone) if attempt:
+            case events.SendSignal(number, everyone) if attempt:
                 attempt.stop_watching()
                 if number != signal.SIGKILL:  # the signal may end the only users of a file that was made a moment ago
                     await attempt.engine.note_files(thorough=True)
                 attempt.engine.tree.send(number, everyone=everyone)
             case events.AwaitEnd() if attempt:
                 self._jobs.start(
-                    "waiting for vLLM to end", partial(self._clear, attempt, stop_schedule(self._policy)[1])
+                    "waiting for vLLM to end", partial(self._clear, attempt, stop_schedule(self._config)[1])
                 )
 
     async def _look(self, launch: Launch) -> None:
         obstacle = None
         try:
             uds = endpoint(launch).uds
-            if not self._policy.observes and remove_stale_socket(uds):
+            if not self._config.observes and remove_stale_socket(uds):
                 self._say(f"removed the stale socket {uds}")
             if not self._is_fresh:
                 self._last_seen = await fresh_gpus(self._gpus)
             gpus, self._is_fresh = self._last_seen, False
-            obstacle = self._last_witness.unreleased(gpus) if self._last_witness else None
-            look = partial(self._gate.obstacle, launch, gpus, self._state.history.has_served, self._shield.owns_port)
+            obstacle = self._last_recorder.unreleased(gpus) if self._last_recorder else None
+            look = partial(
+                self._readiness.obstacle, launch, gpus, self._state.history.has_served, self._shield.owns_port
+            )
             obstacle = obstacle or await in_thread(look)
         finally:  # if the look itself fails, nothing is known against the start
             self._progressed_at = time.time()
-            self.post(events.Looked(obstacle))
+            self.post(events.ReadinessChecked(obstacle))
 
     async def _spawn(self, launch: Launch) -> None:
         def post(event: events.Event) -> None:
@@ -204,28 +204,28 @@ class Supervisor:
             reason += ". Check the path and its #! line" if missing else ""
             self._events.appendleft(events.SpawnFailed(reason, exits.NOT_FOUND if missing else exits.TRY_LATER))
             return
-        attempt = self._attempt = Attempt(engine, self._policy.settings, self._gpus, self._clock, self._say, post)
-        attempt.witness.began_with(self._last_seen)
+        attempt = self._attempt = Attempt(engine, self._config.settings, self._gpus, self._clock, self._say, post)
+        attempt.recorder.began_with(self._last_seen)
         attempt.from_standby = spare is not None
         attempt.watch()
 
     async def _examine(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
-        self.post(await self._inquest.examine(attempt, death, kill=kill))
+        self.post(await self._postmortem.examine(attempt, death, kill=kill))
         if kill:
             await self._clear(attempt, 0)
 
-    async def _clear(self, attempt: Attempt, patience: float) -> None:
+    async def _clear(self, attempt: Attempt, timeout: float) -> None:
         remains = None
         try:
-            remains = await attempt.remove(patience)
+            remains = await attempt.remove(timeout)
         finally:
             self._attempt = None
-            self._last_witness = attempt.witness if attempt.engine.has_served else None
+            self._last_recorder = attempt.recorder if attempt.engine.has_served else None
             self.post(events.Cleared(remains))
 
     def _obey(self, order: Order) -> str:
-        if self._policy.observes:
-            raise Declined("it runs in observe mode")
+        if self._config.observes:
+            raise ControlDeclined("it runs in observe mode")
         if order == "reset":
             self.post(events.ResetAsked())
             return "degraded settings are dropped from the next start; `vguard restart` makes that now"
@@ -233,7 +233,7 @@ class Supervisor:
         return "it is already stopping" if self._state.outcome is not None else "restarting"
 
     def _sketch(self) -> Status:
-        state, attempt, base = self._state, self._attempt, self._policy.base
+        state, attempt, base = self._state, self._attempt, self._config.base
         seen = attempt.seen if attempt else Observations()
         return Status(
             name="",
@@ -241,16 +241,16 @@ class Supervisor:
             pid=os.getpid(),
             started_at=0,
             reason=state.reason,
-            stage=seen.stage if state.step is Step.STARTING else None,
-            stage_since=seen.stage_since if state.step is Step.STARTING else None,
+            stage=seen.stage if state.step is RunState.STARTING else None,
+            stage_since=seen.stage_since if state.step is RunState.STARTING else None,
             progressed_at=seen.progressed_at or self._progressed_at,
-            degraded=() if self._policy.observes else state.history.degraded,
+            degraded=() if self._config.observes else state.history.degraded,
             fixes=(*base.changes, *state.history.pinned),
             shield=self._shield.counts,
             gpus=self._gpus.gpus,
             hangs_unseen=seen.hangs_unseen,
-            vllm_pid=attempt.engine.pid if attempt and state.step is not Step.ENDED else None,
+            vllm_pid=attempt.engine.pid if attempt and state.step is not RunState.ENDED else None,
             vllm_version=str(base.version) if base.version else None,
-            address=self._policy.address,
-            exit_status=state.outcome if state.step is Step.ENDED else None,
+            address=self._config.address,
+            exit_status=state.outcome if state.step is RunState.ENDED else None,
         )

@@ -1,7 +1,7 @@
 """The launch cannot work as it is: its arguments, its model, or what is installed."""
 
-from vguard.diagnosis.signature import Rank, Signature
-from vguard.model.failure import Cause, Hint
+from vguard.core.failure import Cause, Hint
+from vguard.diagnosis.signature import Signature, Strength
 
 _HUB = r"huggingface_hub/|transformers/utils/hub\.py|transformers_utils/|modelscope/|weight_utils\.py"
 _LOADING = r":(?:load_weights|\w*weight_loader\w*|_load_module|_load_param|load_\w+_weight)$"
@@ -390,7 +390,7 @@ SIGNATURES = (
         Cause.MODEL_UNSUPPORTED,
         "The model's code could not be imported",
         ("failed to be inspected",),
-        Rank.VAGUE,
+        Strength.VAGUE,
         at_start=True,
     ),
 )

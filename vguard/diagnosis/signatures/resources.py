@@ -1,7 +1,7 @@
 """Something ran out, was taken, or broke."""
 
-from vguard.diagnosis.signature import Rank, Signature
-from vguard.model.failure import Cause, Hint
+from vguard.core.failure import Cause, Hint
+from vguard.diagnosis.signature import Signature, Strength
 
 SIGNATURES = (
     Signature(
@@ -15,7 +15,7 @@ SIGNATURES = (
             "CUDA_ERROR_ECC_UNCORRECTABLE",
             "Invalid access of peer GPU memory over nvlink or a hardware error",
         ),
-        Rank.DECISIVE,
+        Strength.DECISIVE,
         fatal=True,
     ),
     Signature(
@@ -36,7 +36,7 @@ SIGNATURES = (
             "Unable to determine the device handle for GPU",
             *(f"Xid (PCI:...): {code}," for code in (48, 62, 64, 74, 79, 94, 95, 119, 120, 140)),
         ),
-        Rank.DECISIVE,
+        Strength.DECISIVE,
         bare=True,
     ),
     Signature(
@@ -149,7 +149,7 @@ SIGNATURES = (
             "Failed core proc(s): {...: -7}",
             "status=7/BUS",
         ),
-        Rank.VAGUE,
+        Strength.VAGUE,
         bare=True,
         fatal=True,
     ),

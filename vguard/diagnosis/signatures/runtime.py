@@ -1,7 +1,7 @@
 """A kernel, the compiler, or the link between ranks failed."""
 
-from vguard.diagnosis.signature import Rank, Signature
-from vguard.model.failure import Cause, Hint
+from vguard.core.failure import Cause, Hint
+from vguard.diagnosis.signature import Signature, Strength
 
 SIGNATURES = (
     Signature(
@@ -75,7 +75,7 @@ SIGNATURES = (
             "waiting for clients",
             "DistStoreError",
         ),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         advice="Check that every rank is running and can reach the others. "
         "Set GLOO_SOCKET_IFNAME, NCCL_SOCKET_IFNAME and VLLM_HOST_IP to the interface that they share.",
     ),
@@ -83,7 +83,7 @@ SIGNATURES = (
         Cause.NCCL_ERROR,
         "A collective operation timed out: a rank is stuck or gone",
         ("Watchdog caught collective operation timeout", "watchdog got stuck"),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         fatal=True,
     ),
     Signature(
@@ -99,7 +99,7 @@ SIGNATURES = (
             "DistNetworkError",
             "NCCL communicator was aborted",
         ),
-        Rank.AFTERMATH,
+        Strength.AFTERMATH,
         hint=Hint.PEER_LOST,
         advice="The cause is in the log of the rank that went first, or in the network. Restart all ranks together.",
     ),
@@ -107,13 +107,13 @@ SIGNATURES = (
         Cause.NCCL_ERROR,
         "NCCL failed",
         ("NCCL error", "NCCL Error", "ncclSystemError", "ncclInternalError", "ncclUnhandledCudaError", "ncclInvalid"),
-        Rank.VAGUE,
+        Strength.VAGUE,
     ),
     Signature(
         Cause.NCCL_ERROR,
         "vLLM's own all-reduce failed",
         ("Cuda error ...custom_all_reduce",),
-        Rank.VAGUE,
+        Strength.VAGUE,
         advice="Pass --disable-custom-all-reduce.",
         bare=True,
     ),
@@ -121,7 +121,7 @@ SIGNATURES = (
         Cause.NCCL_ERROR,
         "Communication between the ranks failed",
         ("DistBackendError", "gloo/transport", "DeepEP error", "DeepEP timeout"),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
     ),
     Signature(
         Cause.RAY_CLUSTER,
@@ -168,14 +168,14 @@ SIGNATURES = (
             "Timed out while waiting for GCS",
             "Unable to connect to GCS",
         ),
-        Rank.VAGUE,
+        Strength.VAGUE,
         bare=True,
     ),
     Signature(
         Cause.RAY_CLUSTER,
         "A Ray worker's process died",
         ("A worker died or was killed while executing a task", "Worker exit type: SYSTEM_ERROR"),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         bare=True,
     ),
     Signature(
@@ -192,21 +192,21 @@ SIGNATURES = (
             "The actor died",
             "RayWorkerProc rank=...died unexpectedly",
         ),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         wraps=True,
     ),
     Signature(
         Cause.RAY_TIMEOUT,
         "A step took longer than Ray's compiled graph waits",
         ("RayChannelTimeoutError", "increase RAY_CGRAPH_get_timeout", "increase RAY_CGRAPH_submit_timeout"),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
     ),
-    Signature(Cause.RAY_CLUSTER, "A Ray channel closed", ("RayChannelError", "RaySystemError"), Rank.AFTERMATH),
+    Signature(Cause.RAY_CLUSTER, "A Ray channel closed", ("RayChannelError", "RaySystemError"), Strength.AFTERMATH),
     Signature(
         Cause.WORKER_TIMEOUT,
         "The engine was not ready in the time that vLLM waits",
         ("Timed out waiting for ...engine", "Did not receive response from front-end process"),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         advice="Raise VLLM_ENGINE_READY_TIMEOUT_S if the start is only slow. With several nodes, check that all run.",
         at_start=True,
     ),
@@ -214,13 +214,13 @@ SIGNATURES = (
         Cause.WORKER_TIMEOUT,
         "A worker did not answer in time",
         ("RPC call to ... timed out", "Engine iteration timed out", "No heartbeat received", "GetTimeoutError"),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
     ),
     Signature(
         Cause.WORKER_TIMEOUT,
         "A worker did not answer in time",
         ("^TimeoutError", "^asyncio.exceptions.TimeoutError"),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         within=r"shm_broadcast\.py|executor\.py|:run_engine_loop$",
         wraps=True,
     ),
@@ -228,7 +228,7 @@ SIGNATURES = (
         Cause.WORKER_TIMEOUT,
         "A wait in the engine ran out",
         ("^TimeoutError$",),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         within=r":(?:run_engine_core|run_busy_loop|engine_step)$",
         wraps=True,
     ),
@@ -306,7 +306,7 @@ SIGNATURES = (
             "Segmentation fault$",
             "Aborted ...(core dumped)",
         ),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         advice="The stack that follows shows the library; PYTHONFAULTHANDLER=1 prints one. Check that its version fits "
         "torch and the driver, and look for Xid errors in the kernel log.",
         bare=True,
@@ -329,7 +329,7 @@ SIGNATURES = (
             "^Killed$",
             ": # Killed ",
         ),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         bare=True,
         fatal=True,
     ),
@@ -337,7 +337,7 @@ SIGNATURES = (
         Cause.SILENT_DEATH,
         "The server was killed and left no cause",
         ("Main process exited, code=killed, status=9", "Main process exited, code=dumped", "exited with code 137"),
-        Rank.SYMPTOM,
+        Strength.SYMPTOM,
         bare=True,
     ),
 )

@@ -1,0 +1,103 @@
+"""`vguard explain`, as a process."""
+
+import bz2
+import gzip
+import json
+import lzma
+
+import pytest
+
+from tests.diagnosis.logs import OOM, SERVING, STARTING, as_bytes, crash, failed_start, traffic
+from vguard.core.exits import Refusal
+from vguard.logfile import read_log
+
+LINES = SERVING + crash(f"{OOM} é")
+LOG = as_bytes(LINES)
+PACKINGS = {
+    "gzip": gzip.compress(LOG),
+    "gzip of two files": gzip.compress(LOG[:500]) + gzip.compress(LOG[500:]),
+    "bzip2": bz2.compress(LOG),
+    "xz": lzma.compress(LOG),
+    **{name: LOG.decode().encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "carriage returns": LOG.replace(b"\n", b"\r"),
+    "gzip of utf-16": gzip.compress(LOG.decode().encode("utf-16")),
+}
+
+
+def read(tmp_path, data, warn=pytest.fail):
+    (tmp_path / "log").write_bytes(data)
+    return b"".join(read_log(str(tmp_path / "log"), warn))
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_packing_and_encoding_are_undone(tmp_path, packing):
+    assert read(tmp_path, PACKINGS[packing]) == LOG
+
+
+def test_a_cut_off_archive_is_read_as_far_as_it_goes(tmp_path):
+    warnings = []
+    assert read(tmp_path, gzip.compress(LOG + as_bytes(traffic(3000)))[:-2000], warnings.append).startswith(LOG)
+    assert "cut off" in warnings[0]
+
+
+def test_the_hole_that_rotation_leaves_is_no_obstacle(tmp_path):
+    assert read(tmp_path, bytes(9000) + LOG).endswith(LOG)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"\x1f\x8b\x08junk", "cannot unpack"),
+        (b"\x28\xb5\x2f\xfd....", "zstdcat"),
+        (b"PK\x03\x04....", "unzip -p"),
+        (bytes(range(256)) * 20, "is not text"),
+    ],
+)
+def test_what_is_no_log_is_refused_with_the_fix(tmp_path, data, words):
+    with pytest.raises(Refusal, match=words):
+        read(tmp_path, data)
+
+
+def test_json_follows_the_contract(guard, tmp_path):
+    (tmp_path / "log").write_bytes(as_bytes(STARTING + failed_start("KeyError: 1")) + LOG)
+    result = guard.run("explain", "--json", "log")
+    document = json.loads(result.stdout)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert (document["schema"], document["cause"], document["phase"]) == (1, "gpu_oom", "serving")
+    first = document["evidence"][0]
+    assert (tmp_path / "log").read_text().split("\n")[first["line"] - 1].endswith(first["text"])
+    assert "--gpu-memory-utilization" in document["remedy"]
+    assert document["earlier_failures"] == {"engine_bug": 1}
+    assert guard.run("--json", "explain", "log").stdout == result.stdout
+
+
+def test_text_from_a_compressed_pipe_on_an_ascii_terminal(guard):
+    log = gzip.compress(LOG * 3 + as_bytes(SERVING))
+    result = guard.run("explain", "-", input=log, text=False, env={"PYTHONIOENCODING": "ascii"})
+    text = result.stdout.decode("ascii")
+    assert (result.returncode, text.split("\n")[0]) == (0, "Cause: gpu_oom while serving")
+    assert "2 earlier failures in this log: 2 gpu_oom." in text
+    assert "served again" in text
+
+
+@pytest.mark.parametrize("options", [(), ("--json",)])
+def test_secrets_and_terminal_commands_stay_out(guard, options):
+    token = "hf_" + "aB3x" * 9
+    error = f"KeyError: {token} api_key='swordfish-9' https://me:hunter22@hub.example/m \x1b]0;owned\x07"
+    result = guard.run("explain", *options, "-", input="\n".join(crash(error)))
+    assert "KeyError" in result.stdout
+    assert not [secret for secret in (token, "swordfish", "hunter22", "\x1b", "\x07") if secret in result.stdout]
+
+
+@pytest.mark.parametrize(("text", "words"), [("", "The log is empty"), ("Dear diary\n", "Nothing in it looks like")])
+def test_a_file_without_vllms_output_gets_none_and_a_remark(guard, text, words):
+    result = guard.run("explain", "-", input=text)
+    assert (result.returncode, result.stdout.split("\n")[0]) == (0, "Cause: none")
+    assert words in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("path", "reason"), [("absent.log", "No such file"), (".", "Is a directory")])
+def test_an_unreadable_file_is_status_2(guard, path, reason):
+    result = guard.run("explain", path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith(f"vguard: cannot read {path}: {reason}")

@@ -1,0 +1,78 @@
+import asyncio
+
+import httpx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vguard.engine.probes.metrics import parse_metrics, scrape
+
+TWO_ENGINES = """\
+# HELP vllm:generation_tokens_total Number of generation tokens processed.
+# TYPE vllm:generation_tokens_total counter
+vllm:generation_tokens_total{engine="0",model_name="a b, engine=\\"7\\" {c} 5"} 1.5e+06
+vllm:generation_tokens_total{engine="1",model_name="m"} 4.0 1700000000
+vllm:generation_tokens_created{engine="1",model_name="m"} 1.7e+09
+vllm:num_requests_running{engine="0",model_name="m"} 2.0
+vllm:num_requests_waiting{engine="0",model_name="m"} 3.0
+vllm:num_requests_waiting_by_reason{engine="0",model_name="m",reason="capacity"} 3.0
+vllm:engine_sleep_state{engine="0",model_name="m",sleep_state="awake"} 1.0
+vllm:engine_sleep_state{engine="0",model_name="m",sleep_state="discard_all"} 0.0
+vllm:engine_sleep_state{engine="1",model_name="m",sleep_state="awake"} 0.0
+vllm:engine_sleep_state{engine="1",model_name="m",sleep_state="discard_all"} 1.0
+"""
+
+
+def test_each_engine_apart():
+    found = {name: (one.generated, one.requests, one.asleep) for name, one in parse_metrics(TWO_ENGINES).items()}
+    assert found == {"0": (1_500_000, 5, False), "1": (4, 0, True)}
+
+
+@pytest.mark.parametrize(
+    ("name", "moves"),
+    [
+        ("vllm:generation_tokens_total", True),
+        ("vllm:prompt_tokens_total", True),
+        ("vllm:iteration_tokens_total_count", True),
+        ("vllm:kv_cache_usage_perc", True),
+        ("vllm:gpu_cache_usage_perc", True),
+        ("vllm:num_requests_waiting", False),
+        ("http_requests_total", False),
+    ],
+)
+def test_what_is_progress(name, moves):
+    before, after = (parse_metrics(f'vllm:prompt_tokens_total 0\n{name}{{model_name="m"}} {n}\n') for n in (1, 2))
+    assert (before[""].progress != after[""].progress) == moves
+
+
+def test_no_engine_metrics():
+    assert parse_metrics('process_cpu_seconds_total 3.0\nhttp_requests_total{handler="/v1/completions"} 9.0\n') == {}
+
+
+@given(st.lists(st.sampled_from([*TWO_ENGINES.split(" "), "NaN", "+Inf", "x", "\n", '"', "}"])).map(" ".join))
+def test_any_text_compares_equal_to_itself(text):
+    """A NaN would differ from itself, and so look like progress for ever."""
+    assert parse_metrics(text) == parse_metrics(text)
+
+
+@pytest.mark.parametrize(
+    ("replies", "engines"),
+    [
+        ({"/metrics": 200}, 2),
+        ({"/metrics": 307, "/metrics/": 200}, 2),
+        ({"/metrics": 404}, 0),
+        ({"/metrics": 500}, None),
+        ({"/metrics": httpx.ConnectError("")}, None),
+        ({"/metrics": httpx.ReadTimeout(""), "/health": 200}, None),
+    ],
+)
+def test_scrape(replies, engines):
+    def serve(request):
+        reply = replies.pop(request.url.path)
+        if isinstance(reply, Exception):
+            raise reply
+        return httpx.Response(reply, text=TWO_ENGINES, headers={"Location": "http://elsewhere.invalid/"})
+
+    found = asyncio.run(scrape(httpx.AsyncClient(base_url="http://vllm", transport=httpx.MockTransport(serve)), 1))
+    assert (None if found is None else len(found)) == engines
+    assert not replies

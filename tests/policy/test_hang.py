@@ -1,0 +1,409 @@
+"""The judge against a made-up server and a made-up clock."""
+
+import shlex
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vguard.core.gpu import Gpu
+from vguard.core.samples import EngineSample, ProbeAnswer, ProbeOutcome
+from vguard.core.version import NEWEST, Version
+from vguard.launch.read import read_command
+from vguard.policy.hang import CheckLoop, HangJudge, HangTimeouts, ProbeEngine, ReportHang, ScrapeMetrics, Warn
+from vguard.watchers.hang import gpus_are_idle, is_all_local
+
+SERVED, ASLEEP = ProbeAnswer(ProbeOutcome.SERVED), ProbeAnswer(ProbeOutcome.ASLEEP)
+REFUSED, FULL, FAILED = (
+    ProbeAnswer(ProbeOutcome.REFUSED, "401"),
+    ProbeAnswer(ProbeOutcome.UNAVAILABLE, "503"),
+    ProbeAnswer(ProbeOutcome.FAILED, "500"),
+)
+LOOP_SILENT = ProbeAnswer(ProbeOutcome.FAILED, "/health_generate gives 503")
+
+
+@dataclass
+class Core:
+    requests: int = 0
+    works: bool = True  # on the requests that it has
+    frozen: bool = False  # not even on vguard's
+    tokens: int = 0
+    kv: float = 0.0
+
+
+class World:
+    STEP = 0.5
+
+    def __init__(self, timeout=None, engines=1, step_timeout=300, all_local=True, **state):
+        self.now = 1000.0
+        self.judge = HangJudge(HangTimeouts.of(timeout, step_timeout, all_local), self.now)
+        self.cores = [Core() for _ in range(engines)]
+        self.core = self.cores[0]
+        self.metrics = self.answers = self.obeys_rank = True
+        self.asleep = self.gpus_idle = self.queue_is_long = self.prefills = self.logs_requests = False
+        self.stopped = self.reply = self.loop = None
+        self.completed = 0
+        self.asks, self.warnings, self.verdicts, self.pending = [], [], [], {}
+        self.set(**state)
+
+    def set(self, **state):
+        assert set(state) <= set(vars(self))
+        vars(self).update(state)
+
+    def run(self, seconds):
+        """How long it took to a verdict; None if there was none."""
+        began, count = self.now, len(self.verdicts)
+        while self.now < began + seconds:
+            self.now += self.STEP
+            self._work()
+            self.judge.saw_host(self.now, self.stopped, self.gpus_idle, self.completed)
+            for action in self.judge.decide(self.now):
+                self._take(action)
+            if self.answers:
+                self._answer()
+            if len(self.verdicts) > count:
+                return self.now - began
+        return None
+
+    def _work(self):
+        self.completed += self.logs_requests
+        for core in self.cores:
+            if core.requests and core.works and not core.frozen:
+                core.kv, core.tokens = (core.kv + 0.001, core.tokens) if self.prefills else (core.kv, core.tokens + 9)
+
+    def _take(self, action):
+        if isinstance(action, Warn):
+            self.warnings.append(action.text)
+        elif isinstance(action, ReportHang):
+            self.verdicts.append(action.reason)
+        else:
+            assert isinstance(action, ProbeEngine) or type(action) not in self.pending
+            self.pending[type(action)] = action
+            self.asks += [self.now] * isinstance(action, ProbeEngine)
+
+    def _answer(self):
+        if self.pending.pop(ScrapeMetrics, None):
+            samples = {
+                str(n): EngineSample((core.tokens, core.kv), core.tokens, core.requests, self.asleep)
+                for n, core in enumerate(self.cores)
+            }
+            self.judge.scraped(self.now, samples if self.metrics else {})
+        if self.pending.pop(CheckLoop, None):
+            self.judge.loop_checked(self.now, self.loop)
+        if ask := self.pending.get(ProbeEngine):
+            core = self.cores[int(ask.rank or 0) if self.obeys_rank else 0]
+            if self.reply or not (core.frozen or self.queue_is_long):
+                core.tokens += self.reply is None
+                del self.pending[ProbeEngine]
+                self.judge.answered(self.now, self.reply or SERVED)
+
+
+def busy(*args, **state):
+    world = World(*args, **state)
+    for core in world.cores:
+        core.requests = 50
+    assert world.run(60) is None
+    return world
+
+
+@pytest.mark.parametrize("prefills", [False, True])
+@pytest.mark.parametrize("timeout", [None, 5])
+def test_an_engine_that_moves_is_not_even_asked(timeout, prefills):
+    world = busy(timeout, prefills=prefills, queue_is_long=True)
+    assert world.run(1000) is None
+    assert world.asks == world.warnings == []
+    assert world.judge.idle_since is None
+    assert world.judge.worked_after > world.now - 15
+
+
+@pytest.mark.parametrize(("timeout", "least", "most"), [(None, 30, 45), (3600, 30, 45), (5, 2.5, 5)])
+def test_an_idle_engine_is_asked_now_and_then(timeout, least, most):
+    world = World(timeout)
+    assert world.run(600) is None
+    gaps = [later - earlier for earlier, later in zip(world.asks, world.asks[1:], strict=False)]
+    assert least <= min(gaps) <= max(gaps) <= most
+    assert world.judge.idle_since < 1002, "vguard's own requests are not work"
+
+
+def test_a_request_between_two_scrapes_ends_the_idle_time():
+    world = World()
+    world.run(112)
+    world.core.tokens += 16
+    world.run(10)
+    assert world.now - world.judge.idle_since <= 10
+
+
+@pytest.mark.parametrize("start", [World, busy])
+@pytest.mark.parametrize(
+    ("options", "state", "least", "most"),
+    [
+        ({}, {}, 330, 375),
+        ({"step_timeout": 40}, {}, 330, 375),
+        ({"step_timeout": 1200}, {}, 1230, 1275),
+        ({}, {"stopped": "EngineCore"}, 20, 24),
+        ({}, {"stopped": "vllm", "answers": False}, 20, 24),
+        ({}, {"stopped": "EngineCore", "metrics": False, "logs_requests": True}, 20, 28),
+        ({}, {"gpus_idle": True}, 90, 135),
+        ({}, {"gpus_idle": True, "metrics": False, "logs_requests": True}, 90, 160),
+        ({"all_local": False}, {"gpus_idle": True}, 330, 375),
+        ({}, {"answers": False}, 330, 375),
+        ({}, {"metrics": False, "loop": LOOP_SILENT, "logs_requests": True}, 330, 400),
+        ({"timeout": 5}, {}, 5, 10),
+        ({"timeout": 900}, {"stopped": "EngineCore", "gpus_idle": True}, 900, 910),
+    ],
+)
+def test_how_long_a_frozen_engine_is_given(start, options, state, least, most):
+    world = start(**options)
+    world.run(12)
+    world.core.frozen = True
+    world.set(**state)
+    assert least <= world.run(2000) <= most
+    assert world.run(500) is None, "one verdict for one stall"
+
+
+def test_a_long_step_is_survived_and_the_next_stall_starts_from_nothing():
+    world = busy()
+    for _ in range(3):
+        world.core.frozen = True
+        assert world.run(329) is None
+        world.core.frozen = False
+        assert world.run(10) is None
+
+
+def test_evidence_must_last():
+    world = busy()
+    world.core.frozen = True
+    for _ in range(3):
+        world.set(stopped="Worker", gpus_idle=True)
+        assert world.run(19) is None
+        world.set(stopped=None)
+        assert world.run(69) is None
+        world.set(gpus_idle=False)
+        assert world.run(1) is None
+
+
+@pytest.mark.parametrize("idle", range(60, 66))
+def test_an_engine_that_is_stopped_just_after_its_work_began(idle):
+    """The next read of the counters shows that work, though it was done before the stop."""
+    world = World()
+    world.run(idle)
+    world.core.requests = 3
+    world.run(0.5)
+    world.core.frozen, world.stopped = True, "EngineCore"
+    assert 20 <= world.run(100) <= 25
+
+
+def test_a_stopped_process_that_the_engine_does_not_need():
+    world = World(stopped="python")
+    assert world.run(600) is None
+    assert len(world.asks) <= 21
+    world.core.requests = 3
+    world.run(5)
+    asked = len(world.asks)
+    assert world.run(600) is None
+    assert len(world.asks) == asked
+
+
+def test_a_leap_of_the_clock_is_no_verdict_until_the_counters_have_been_read_again():
+    world = busy(5, queue_is_long=True)
+    world.core.frozen = True
+    world.run(4)
+    assert world.asks
+    world.now += 1000
+    world.core.frozen = False
+    assert world.run(60) is None
+
+
+def test_without_metrics_the_access_log_is_progress():
+    world = World(5, metrics=False, logs_requests=True, queue_is_long=True)
+    assert world.run(600) is None
+    assert world.asks == []
+
+
+def test_with_metrics_it_is_not():
+    world = busy(5, logs_requests=True)
+    world.core.frozen = True
+    assert world.run(10)
+
+
+@pytest.mark.parametrize("loop", [None, SERVED])
+def test_without_metrics_a_full_queue_only_warns(loop):
+    world = World(5, metrics=False, queue_is_long=True, loop=loop)
+    assert world.run(3000) is None
+    assert (len(world.asks), len(world.warnings)) == (1, 5)
+    assert "--disable-log-stats" in world.warnings[0]
+
+
+def test_a_passing_health_generate_does_not_save_a_spinning_scheduler():
+    world = World(5, loop=SERVED)
+    world.core.frozen = True
+    assert world.run(10)
+
+
+def test_a_sleeping_engine_is_never_asked_and_is_watched_again_when_it_wakes():
+    world = busy(5, asleep=True, gpus_idle=True)
+    world.core.frozen = True
+    assert world.run(1000) is None
+    assert world.asks == []
+    world.set(asleep=False)
+    assert world.run(10) >= 5
+
+
+@pytest.mark.parametrize("state", [{"reply": ASLEEP}, {"loop": ASLEEP}])
+def test_a_pause_that_the_metrics_do_not_show(state):
+    world = busy(5)
+    world.core.frozen = True
+    world.set(gpus_idle=True, **state)
+    assert world.run(1000) is None
+    world.set(reply=None, loop=None)
+    assert world.run(400) >= 320, "waking may block the engine's loop, but not for ever"
+
+
+@pytest.mark.parametrize("reply", [REFUSED, FULL, FAILED])
+def test_a_request_that_has_never_worked_proves_nothing(reply):
+    world = World(5, reply=reply, gpus_idle=True)
+    assert world.run(3000) is None
+    assert world.judge.unseen == reply.detail
+    assert len(world.asks) < 20
+    world.set(reply=None)
+    world.run(301)
+    assert world.judge.unseen is None
+
+
+def test_a_refusal_proves_nothing_even_with_requests_waiting():
+    world = busy(5, reply=REFUSED)
+    world.core.frozen = True
+    assert world.run(1000) is None
+    world.set(loop=LOOP_SILENT)
+    assert world.run(10) >= 5
+    assert "/health_generate" in world.verdicts[0]
+
+
+def test_a_full_queue_that_does_not_move():
+    world = busy(5, reply=FULL)
+    world.core.frozen = True
+    assert world.run(10) >= 5
+
+
+def test_a_queue_that_was_last_seen_before_the_metrics_went_counts_for_nothing():
+    world = busy(5)
+    world.set(metrics=False, reply=FULL, gpus_idle=True)
+    assert world.run(1000) is None
+
+
+@pytest.mark.parametrize(("reply", "is_hang"), [(FAILED, True), (FULL, False), (REFUSED, False)])
+def test_an_idle_engine_that_used_to_answer(reply, is_hang):
+    world = World(5)
+    world.run(10)
+    world.set(reply=reply)
+    assert bool(world.run(100)) == is_hang
+
+
+def test_only_vguards_requests_move():
+    world = busy()
+    world.core.works = False
+    assert world.run(2000) is None
+    (warning,) = world.warnings
+    assert "only vguard's own requests move: 50 more" in warning
+
+
+def test_a_data_parallel_engine_without_requests_is_not_stuck():
+    world = World(5, engines=3, queue_is_long=True)
+    world.core.requests = 50
+    assert world.run(1000) is None
+    assert world.asks == []
+
+
+def test_work_that_begins_on_another_engine_ends_the_question():
+    world = World(5, engines=2, queue_is_long=True)
+    world.run(4)
+    assert world.asks
+    world.cores[1].requests = 50
+    assert world.run(1000) is None
+
+
+@pytest.mark.parametrize("obeys_rank", [True, False])
+def test_one_data_parallel_engine_freezes(obeys_rank):
+    world = busy(5, engines=3, obeys_rank=obeys_rank)
+    world.cores[2].frozen, proved = True, world.now
+    assert world.run(10) >= 5
+    assert world.verdicts[0].startswith("engine 2 ")
+    assert world.judge.worked_after <= proved, "the others' work does not clear this one's errors"
+
+
+def test_a_stale_queue_on_an_idle_server_that_picks_the_engine_itself():
+    world = World(5, engines=2, obeys_rank=False)
+    world.cores[1].requests, world.cores[1].works = 1, False
+    assert world.run(1000) is None
+
+
+def test_idle_data_parallel_engines_are_asked_in_turn():
+    world = World(5, engines=4)
+    world.cores[3].frozen = True
+    assert world.run(60)
+    assert world.verdicts[0].startswith("engine 3 ")
+
+
+def test_a_stopped_data_parallel_engine_that_shows_no_requests():
+    world = World(engines=3)
+    world.core.requests = 50
+    world.run(60)
+    world.cores[2].frozen, world.stopped = True, "EngineCore_DP2"
+    assert world.run(30) >= 20
+
+
+HEALTHY = st.fixed_dictionaries(
+    {
+        "seconds": st.sampled_from([0.5, 2, 7, 40]),
+        "requests": st.lists(st.sampled_from([0, 1, 500]), min_size=2, max_size=2),
+        "metrics": st.booleans(),
+        "asleep": st.booleans(),
+        "logs_requests": st.booleans(),
+        "reply": st.sampled_from([None, REFUSED, FULL]),
+        "loop": st.sampled_from([None, SERVED]),
+    }
+)
+
+
+@given(st.sampled_from([None, 5]), st.integers(1, 2), st.booleans(), st.lists(HEALTHY, max_size=8))
+def test_no_course_of_a_healthy_server_is_a_hang(timeout, engines, obeys_rank, phases):
+    world = World(timeout, engines, obeys_rank=obeys_rank)
+    for phase in map(dict, phases):
+        seconds = phase.pop("seconds")
+        for core, requests in zip(world.cores, phase.pop("requests"), strict=False):
+            core.requests, core.works = requests, not phase["asleep"]
+        world.set(**phase, queue_is_long=any(core.requests == 500 for core in world.cores))
+        world.set(reply=ASLEEP if world.asleep else world.reply)
+        assert world.run(seconds) is None
+
+
+@pytest.mark.parametrize(
+    ("figures", "idle"),
+    [
+        ([(0, 2**35), (0, 2**35)], True),
+        ([(0, None)], True),
+        ([], False),
+        ([(0, 2**35), (100, 2**35)], False),
+        ([(None, 2**35)], False),
+        ([(0, 2**20)], False),
+    ],
+)
+def test_idle_gpus(figures, idle):
+    assert gpus_are_idle([Gpu(0, "", "", utilization=busy, used=used) for busy, used in figures]) == idle
+
+
+@pytest.mark.parametrize(
+    ("command", "version", "gpu_count", "local"),
+    [
+        ("vllm serve m", NEWEST, None, True),
+        ("vllm serve m -tp 2", NEWEST, 2, True),
+        ("vllm serve m -tp 2 --distributed-executor-backend ray", NEWEST, 2, False),
+        ("vllm serve m -tp 2 --distributed-executor-backend my.Executor", NEWEST, 2, False),
+        ("vllm serve m -tp 2 --nnodes 2", NEWEST, 1, False),
+        ("bash -c 'vllm serve m -tp 2 --distributed-executor-backend ray'", NEWEST, 2, False),
+        ("vllm serve m -tp 16", Version(0, 9, 2), None, False),
+    ],
+)
+def test_idle_gpus_shorten_the_wait_only_if_every_worker_is_known_to_be_in_sight(command, version, gpu_count, local):
+    assert is_all_local(read_command(shlex.split(command), {}, version), gpu_count) == local

@@ -1,0 +1,135 @@
+"""The report of `vguard check`, for people and as JSON."""
+
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from vguard.checkpoint.location import model_name
+from vguard.core.finding import Finding
+from vguard.core.launch import Launch
+from vguard.core.text import printable, size
+from vguard.preflight.fit import Fit, Range
+from vguard.preflight.rule import plural
+
+Scrub = Callable[[str], str]
+
+_COLOURS = {"error": "red", "fix": "cyan", "warning": "yellow", "note": "blue"}
+_SHOWN = (
+    *("model", "host", "port", "uds", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("distributed_executor_backend", "max_model_len", "max_num_batched_tokens", "max_num_seqs"),
+    *("gpu_memory_utilization", "enable_chunked_prefill", "dtype", "quantization"),
+)
+_INDENT = " " * 9
+
+
+def check_document(launch: Launch, findings: Sequence[Finding], fit: Fit | None, scrub: Scrub) -> dict[str, Any]:
+    def shown(key: str) -> Any:
+        value = launch.given("--" + key.replace("_", "-"))
+        if isinstance(value, float) and not math.isfinite(value):
+            return None  # JSON has no spelling for it
+        return scrub(value) if isinstance(value, str) else value
+
+    return {
+        "schema": 1,
+        "vllm_version": str(launch.version) if launch.version else None,
+        "launch": {key: shown(key) for key in _SHOWN},
+        "findings": [
+            {"rule": f.rule, "severity": f.severity, "message": f.message, "remedy": f.remedy} for f in findings
+        ],
+        "fit": fit and _fit_document(fit),
+    }
+
+
+def _fit_document(fit: Fit) -> dict[str, Any]:
+    return {
+        "weights_bytes": fit.weights,
+        "kv_bytes_per_token": fit.kv_per_token,
+        "kv_tokens": fit.tokens,
+        "longest_request": fit.longest,
+        "concurrency": fit.concurrency and [round(each, 2) for each in fit.concurrency],
+        "smallest_tensor_parallel_size": fit.smallest_tensor_size,
+        "gpus": [
+            {"index": g.gpu.index, "name": g.gpu.name, "budget_bytes": g.budget, "kv_cache_bytes": g.kv_cache}
+            for g in fit.gpus
+        ],
+    }
+
+
+def check_text(launch: Launch, findings: Sequence[Finding], fit: Fit | None, scrub: Scrub, width: int | None) -> str:
+    """Styled text; `width` wraps it. Unwrapped, each message and each remedy is one line."""
+    title = f"{printable(scrub(model_name(launch) or 'No model'))} on vLLM {launch.version or 'of unknown version'}"
+    blocks = [click.style(title, bold=True)]
+    blocks += ["\n".join(_finding(finding, width)) for finding in findings]
+    if fit:
+        blocks += ["\n".join(lines) for lines in (list(_table(fit)), list(_figures(fit))) if lines]
+    return "\n\n".join([*blocks, _verdict(findings)])
+
+
+def _finding(finding: Finding, width: int | None) -> Iterator[str]:
+    label = click.style(finding.severity.ljust(len(_INDENT)), fg=_COLOURS[finding.severity], bold=True)
+    first, *rest = _wrapped(f"{finding.rule}: {finding.message}", width)
+    yield label + click.style(finding.rule, bold=True) + first.removeprefix(finding.rule)
+    yield from (_INDENT + line for line in rest)
+    if finding.remedy:
+        yield from (_INDENT + click.style(line, fg="green") for line in _wrapped(finding.remedy, width))
+
+
+def _wrapped(text: str, width: int | None) -> list[str]:
+    if width is None:
+        return [printable(text)]
+    # Flags and paths stay whole, so that they can be copied.
+    return textwrap.wrap(printable(text), max(40, width - len(_INDENT)), break_on_hyphens=False, break_long_words=False)
+
+
+def _table(fit: Fit) -> Iterator[str]:
+    if not fit.gpus:
+        return
+    rows = [("GPU", "Name", "Memory", "Free", "For vLLM", "Weights", "KV cache")]
+    for each in fit.gpus:
+        gpu = each.gpu
+        sizes = ("?" if value is None else size(value) for value in (gpu.total, gpu.free, each.budget, fit.weights))
+        total, free, budget, weights = sizes
+        rows.append((str(gpu.index), printable(gpu.name), total, free, budget, weights, _span(each.kv_cache, _gib)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for number, row in enumerate(rows):
+        cells = (cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        yield click.style("  ".join(cells), bold=True) if number == 0 else "  ".join(cells)
+
+
+def _figures(fit: Fit) -> Iterator[str]:
+    figures = {}
+    if fit.weights is not None and not fit.gpus:
+        figures["Weights"] = f"{size(fit.weights)} per GPU"
+    if fit.kv_per_token:
+        figures["KV per token"] = _span(fit.kv_per_token, lambda count: f"{count / 1024:.1f} KiB") + " per GPU"
+    if fit.longest:
+        figures["Longest request"] = _span(fit.longest, "{:,}".format) + " tokens"
+    if fit.concurrency:
+        low, high = (f"{each:.1f}" for each in fit.concurrency)
+        figures["At once"] = f"{low if low == high else f'{low} to {high}'} requests of {fit.length:,} tokens"
+    if fit.smallest_tensor_size:
+        figures["Smallest safe TP"] = str(fit.smallest_tensor_size)
+    yield from (f"{name:19}{value}" for name, value in figures.items())
+
+
+def _gib(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB"
+
+
+def _span(span: Range, show: Callable[[int], str]) -> str:
+    low, high = show(span.low), show(span.high)
+    return high if low == high else f"{low.partition(' ')[0]} to {high}"
+
+
+def _verdict(findings: Sequence[Finding]) -> str:
+    counts = Counter(finding.severity for finding in findings)
+    tally = ", ".join(plural(count, severity).replace("fixs", "fixes") for severity, count in counts.items())
+    if not counts["error"]:
+        return click.style("No error found", fg="green", bold=True) + (f": {tally}." if tally else ".")
+    rules = ",".join(dict.fromkeys(finding.rule for finding in findings if finding.severity == "error"))
+    verdict = click.style("vLLM would fail", fg="red", bold=True)
+    return f"{verdict}: {tally}. If that is wrong, override it with `vguard --skip-check {rules}`."

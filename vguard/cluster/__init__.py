@@ -1,0 +1,1 @@
+"""Ray, and the ranks of several nodes."""

@@ -1,0 +1,59 @@
+"""What one probe or one reading shows of a running vLLM. Watchers take these, and the judges weigh them."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from vguard.core.gpu import Gpu
+
+ProcessKey = tuple[int, float]  # pid and start time
+
+
+class Health(Enum):
+    """The answer to `/health`. The value completes "vLLM ..."."""
+
+    WELL = "answers"
+    FAILING = "reports a dead engine"
+    REFUSED = "refuses connections"
+    UNCLEAR = "gives no clear answer"  # slow, busy or scaling: no sign of death
+
+
+class ProbeOutcome(Enum):
+    SERVED = "served"
+    ASLEEP = "asleep"  # or paused, or scaling: it does no work on purpose
+    REFUSED = "refused"  # it never reached the engine
+    UNAVAILABLE = "unavailable"  # 503: the queue is full, for a good reason or a bad one
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class ProbeAnswer:
+    """What came of a request that vguard sent to the engine."""
+
+    outcome: ProbeOutcome
+    detail: str = ""  # never quotes the server, since it reaches the status file
+
+
+@dataclass(frozen=True)
+class EngineSample:
+    """One engine's counters, from `/metrics`."""
+
+    progress: tuple[float, ...]  # any change in these is progress
+    generated: float = 0.0
+    requests: float = 0.0  # running and waiting
+    asleep: bool = False
+
+
+@dataclass(frozen=True)
+class ProcessIo:
+    """Bytes since the process began."""
+
+    read: int = 0  # by read calls, or by page faults on a mapped file
+    written: int = 0  # its log included
+    resident: int = 0  # the only trace of weights that stream from a socket into memory
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    gpu: Gpu
+    slows_at: int | None = None  # the temperature at which it throttles itself
+    caution: str | None = None  # damage that it can go on working with; completes "GPU 0 ..."

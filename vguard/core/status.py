@@ -1,0 +1,65 @@
+"""What vguard tells the outside about one instance. Times are seconds since the epoch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vguard.core.failure import Cause, Evidence, Phase
+from vguard.core.gpu import Gpu
+from vguard.core.launch import Change
+
+PublicState = Literal["starting", "serving", "restarting", "stopping", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class Incident:
+    id: str  # unique within an instance, safe as a file name, and sorts by time
+    time: float
+    cause: Cause
+    phase: Phase | None
+    summary: str
+    action: str  # what vguard did about it, in one line
+    advice: str = ""
+    evidence: tuple[Evidence, ...] = ()
+    details: tuple[str, ...] = ()  # of a hang, or of the request that a crash was pinned on
+    changes: tuple[Change, ...] = ()  # made in answer to this incident
+    gpus: tuple[Gpu, ...] = ()
+    vllm_version: str | None = None
+    vguard_version: str = ""
+    command: str = ""  # for a shell: the launch with every change in force, secrets masked
+    outage_seconds: float | None = None  # None until vLLM serves again
+
+
+@dataclass(frozen=True)
+class Status:
+    name: str
+    state: PublicState
+    pid: int
+    started_at: float
+    reason: str = ""  # why it is in this state, in one line; never quotes the log
+    serving_since: float | None = None
+    stage: str | None = None  # of a start: downloading, loading weights, ...
+    stage_since: float | None = None
+    progressed_at: float | None = None  # the last sign of life of a start, or of a bounded wait before it
+    restarts: int = 0
+    restarts_by_cause: Mapping[str, int] = field(default_factory=dict)
+    degraded: tuple[Change, ...] = ()  # remedies in force, one for each name, from the user's value
+    fixes: tuple[Change, ...] = ()  # preflight's corrections
+    incidents: tuple[Incident, ...] = ()  # the last few, oldest first
+    outage_seconds: float = 0.0  # in all, since vguard started
+    gpus: tuple[Gpu, ...] = ()
+    hangs_unseen: str | None = None  # why hangs cannot be seen for this launch
+    shield: Mapping[str, int] | None = None  # counts of held, replayed, continued and quarantined requests
+    vllm_pid: int | None = None
+    vllm_version: str | None = None
+    address: str | None = None
+    exit_status: int | None = None
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A moment that people want to hear of."""
+
+    kind: Literal["incident", "recovery", "give_up"]
+    text: str
+    incident: Incident | None = None

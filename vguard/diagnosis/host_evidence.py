@@ -1,0 +1,125 @@
+"""Adds what the supervisor saw of the host to what the log says."""
+
+import signal
+from dataclasses import replace
+
+from vguard.core.failure import Cause, Diagnosis, Evidence, Hint, HostEvidence
+from vguard.core.text import size
+from vguard.diagnosis.advice import advice_for, advice_from
+from vguard.diagnosis.verdict import Verdict
+
+_SHM_FULL = 2**20
+_SHM_ROOMY = 2**30  # the dying processes free their queues, so less than this may have been nothing a moment before
+_KERNEL_FAULTS = (13, 31, 43)
+_CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
+_AFTER_A_HANG = (
+    "If it recurs, read the process states in the incident; with py-spy installed it also holds their stacks. With a "
+    "multimodal model on vLLM 0.15 or older, raise --max-num-batched-tokens to --max-model-len."
+)
+# A broken GPU explains most errors, but not these.
+_NOT_THE_GPU = (
+    Cause.INVALID_ARGS,
+    Cause.MODEL_UNAVAILABLE,
+    Cause.MODEL_UNSUPPORTED,
+    Cause.PORT_IN_USE,
+    Cause.DISK_FULL,
+)
+
+
+def with_host_evidence(verdict: Verdict, host: HostEvidence) -> Diagnosis:
+    diagnosis = verdict.diagnosis
+    seen = [Evidence(None, text) for text in _observations(host, diagnosis.cause)]
+    better = _hardware(host) if diagnosis.cause not in _NOT_THE_GPU else None
+    if better is None and not verdict.is_root:
+        better = _host_cause(host, diagnosis.cause)
+    if better is None and _was_only_stopped(diagnosis, host):
+        hints = frozenset({Hint.CLEAN_SHUTDOWN})
+        advice = advice_from(Cause.NONE, hints, diagnosis.figures)
+        diagnosis = replace(diagnosis, cause=Cause.NONE, summary="vLLM was asked to stop", advice=advice, hints=hints)
+    if better is None:
+        return replace(diagnosis, evidence=(*diagnosis.evidence, *seen))
+    cause, summary = better
+    seen = [item for item in seen if item.text != summary]
+    advice = _AFTER_A_HANG if cause is Cause.HANG else advice_for(cause)
+    return Diagnosis(cause, host.phase, summary, advice, (*seen, *diagnosis.evidence), figures=diagnosis.figures)
+
+
+def _was_only_stopped(diagnosis: Diagnosis, host: HostEvidence) -> bool:
+    """Until vLLM has set its handlers, a stop signal ends it without a word."""
+    return not diagnosis.evidence and host.exit_status in (-signal.SIGTERM, -signal.SIGINT)
+
+
+def _hardware(host: HostEvidence) -> tuple[Cause, str] | None:
+    for xid in host.xids:
+        if xid.is_hardware:
+            return Cause.GPU_HARDWARE, f"GPU {xid.gpu} reported a hardware fault (Xid {xid.code})"
+    for gpu in host.gpus:
+        if gpu.fault:
+            return Cause.GPU_HARDWARE, f"GPU {gpu.index} cannot be used: {gpu.fault}"
+    return None
+
+
+def _host_cause(host: HostEvidence, logged: Cause) -> tuple[Cause, str] | None:
+    signals = _signals(host)
+    if host.oom_kills > 0:
+        return Cause.HOST_OOM, "The kernel killed a process for lack of host memory"
+    if logged is Cause.NONE and host.hang is None:
+        return None
+    if _shm_is_full(host):
+        return Cause.SHM_EXHAUSTED, "/dev/shm is full"
+    if signal.SIGBUS in signals and (host.shm_free or 0) < _SHM_ROOMY:
+        return Cause.SHM_EXHAUSTED, "A process got SIGBUS, which is what a write to a full /dev/shm gives"
+    for xid in host.xids:
+        if xid.code in _KERNEL_FAULTS:
+            return Cause.CUDA_FAULT, f"A kernel faulted on GPU {xid.gpu} (Xid {xid.code})"
+    if host.hang and logged in (Cause.NONE, Cause.SILENT_DEATH, Cause.HANG, Cause.ENGINE_BUG):
+        return Cause.HANG, host.hang.reason
+    unasked = [number for number in signals if number not in (signal.SIGTERM, signal.SIGINT)]
+    if logged is Cause.SILENT_DEATH and unasked:
+        number = next((number for number in unasked if number in _CRASHES), unasked[0])
+        return Cause.SILENT_DEATH, f"A process was ended by {_name(number)} and left no cause"
+    return None
+
+
+def _signals(host: HostEvidence) -> list[int]:
+    top = [-host.exit_status] if host.exit_status and host.exit_status < 0 else []
+    return [*map(abs, host.child_signals), *top]
+
+
+def _shm_is_full(host: HostEvidence) -> bool:
+    return bool(host.shm_total) and host.shm_free is not None and host.shm_free < _SHM_FULL
+
+
+def _observations(host: HostEvidence, logged: Cause) -> list[str]:
+    seen = []
+    if host.hang:
+        seen += [host.hang.reason, *host.hang.details]
+    if host.oom_kills > 0:
+        seen.append(f"the cgroup's oom_kill count rose by {host.oom_kills}")
+    seen += [f"GPU {xid.gpu} reported Xid {xid.code}" for xid in dict.fromkeys(host.xids)]
+    seen += [f"GPU {gpu.index}: {gpu.fault}" for gpu in host.gpus if gpu.fault]
+    seen += [f"a process of vLLM was ended by {_name(abs(number))}" for number in dict.fromkeys(host.child_signals)]
+    if host.exit_status is not None:
+        status = host.exit_status
+        seen.append(f"vLLM was ended by {_name(-status)}" if status < 0 else f"vLLM exited with status {status}")
+    unexplained = logged is Cause.SILENT_DEATH
+    if (
+        host.shm_total
+        and host.shm_free is not None
+        and (unexplained or _shm_is_full(host) or logged is Cause.SHM_EXHAUSTED)
+    ):
+        seen.append(f"/dev/shm had {size(host.shm_free)} free of {size(host.shm_total)}")
+    if unexplained or logged in (Cause.GPU_OOM, Cause.GPU_BUSY):
+        seen += [
+            f"GPU {gpu.index} had {size(gpu.used)} in use of {size(gpu.total)}"
+            for gpu in host.gpus
+            if gpu.used is not None and gpu.total
+        ]
+    return seen
+
+
+def _name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

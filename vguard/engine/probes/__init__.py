@@ -1,0 +1,1 @@
+"""HTTP requests that ask vLLM how it is."""

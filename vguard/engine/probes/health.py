@@ -1,0 +1,68 @@
+"""Asking `/health`."""
+
+import errno
+import ssl
+from typing import Any
+
+import httpx
+
+from vguard.core.launch import Endpoint
+from vguard.core.samples import Health
+from vguard.launch.endpoint import address_of
+
+TIMEOUT = 5.0
+
+
+def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
+    # The certificate is for the public name, and who answers is settled by who holds the socket.
+    # No connection is kept, so that a probe never meets one that the server has just closed.
+    transport = httpx.AsyncHTTPTransport(
+        uds=endpoint.uds, verify=False, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+    )
+    url = f"{'https' if endpoint.tls else 'http'}://localhost" if endpoint.uds else address_of(endpoint)
+    try:
+        return httpx.AsyncClient(base_url=url, transport=transport, trust_env=False, timeout=TIMEOUT)
+    except httpx.InvalidURL:  # vLLM will fail on that host too, and say why
+        return httpx.AsyncClient(transport=transport, trust_env=False)
+
+
+async def ask_health(client: httpx.AsyncClient) -> Health:
+    try:
+        answer = await client.get("/health")
+    except httpx.ConnectError as error:
+        return Health.REFUSED if _nobody_listens(error) else Health.UNCLEAR
+    except (httpx.HTTPError, OSError, OverflowError):
+        return Health.UNCLEAR
+    if answer.status_code < 500:  # a 401 or 404 comes from a middleware, in a server that is up
+        return Health.WELL
+    return Health.UNCLEAR if b"scaling" in answer.content else Health.FAILING
+
+
+def _nobody_listens(error: BaseException | None) -> bool:
+    """A connection also fails when vguard is out of descriptors or the backlog is full, with vLLM in good health."""
+    while error is not None:
+        if isinstance(error, ConnectionRefusedError | FileNotFoundError):
+            return True
+        if parts := getattr(error, "exceptions", ()):
+            return all(map(_nobody_listens, parts))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+async def request_without_timeout(client: httpx.AsyncClient, method: str, path: str, **content: Any) -> httpx.Response:
+    """With no time limit, not even the kernel's on connecting: clients soon fill the backlog of a frozen server."""
+    while True:
+        try:
+            return await client.request(method, path, timeout=None, **content)
+        except httpx.ConnectError as error:
+            if errno_of(error) != errno.ETIMEDOUT:
+                raise
+
+
+def errno_of(error: BaseException | None) -> int | None:
+    """What the kernel said, from under httpx's wrappers."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError):
+            return error.errno
+        error = next(iter(getattr(error, "exceptions", ())), None) or error.__cause__ or error.__context__
+    return None

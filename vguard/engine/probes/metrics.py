@@ -1,0 +1,65 @@
+"""What vLLM's `/metrics` says of each engine's work."""
+
+import math
+import re
+
+import httpx
+
+from vguard.core.samples import EngineSample
+from vguard.engine.probes.health import request_without_timeout
+
+_GENERATED = "generation_tokens_total"
+_PROGRESS = (
+    _GENERATED,
+    "prompt_tokens_total",
+    "iteration_tokens_total_count",
+    "kv_cache_usage_perc",
+    "gpu_cache_usage_perc",
+)
+_REQUESTS = ("num_requests_running", "num_requests_waiting")
+_SLEEP = "engine_sleep_state"
+
+# Not prometheus_client's parser: it would read the thousands of histogram lines too, and stop at one bad line.
+_SAMPLE = re.compile(rf"\nvllm[:_]({'|'.join((*_PROGRESS, *_REQUESTS, _SLEEP))})(?:\{{([^\n]*)\}})?[ \t]+(\S+)")
+_LABEL = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*)"')
+
+
+def parse_metrics(text: str) -> dict[str, EngineSample]:
+    """By the `engine` label. Empty if there are no engine metrics, as under --disable-log-stats."""
+    engines: dict[str, dict[str, float]] = {}
+    for name, label_text, number in _SAMPLE.findall("\n" + text):
+        labels = dict(_LABEL.findall(label_text))
+        try:
+            value = float(number)
+        except ValueError:
+            continue
+        if math.isfinite(value) and (name != _SLEEP or labels.get("sleep_state") == "awake"):
+            values = engines.setdefault(labels.get("engine", ""), {})
+            values[name] = values.get(name, 0.0) + value
+    return {
+        engine: EngineSample(
+            progress=tuple(values.get(name, 0.0) for name in _PROGRESS),
+            generated=values.get(_GENERATED, 0.0),
+            requests=sum(values.get(name, 0.0) for name in _REQUESTS),
+            asleep=values.get(_SLEEP) == 0,
+        )
+        for engine, values in engines.items()
+        if any(name in values for name in _PROGRESS)
+    }
+
+
+async def scrape(client: httpx.AsyncClient, timeout: float) -> dict[str, EngineSample] | None:
+    """None if it failed. It does not return for as long as the server answers nothing at all."""
+    try:
+        try:
+            response = await client.get("/metrics", timeout=timeout)
+            if response.is_redirect:  # some releases of Starlette add the slash
+                response = await client.get("/metrics/", timeout=timeout)
+        except httpx.TimeoutException:
+            await request_without_timeout(client, "GET", "/health")
+            return None
+    except (httpx.HTTPError, OSError):
+        return None
+    if response.is_client_error:
+        return {}
+    return parse_metrics(response.text) if response.is_success else None

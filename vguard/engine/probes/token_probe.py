@@ -1,0 +1,191 @@
+"""Asks the engine for the smallest piece of real work, which is the only thing that a stuck one cannot give."""
+
+import errno
+import io
+import os
+import wave
+from typing import Any
+
+import httpx
+
+from vguard.core.launch import Endpoint, Launch
+from vguard.core.samples import ProbeAnswer, ProbeOutcome
+from vguard.engine.probes.health import errno_of, request_without_timeout
+
+_COMPLETIONS, _TRANSCRIPTIONS = "/v1/completions", "/v1/audio/transcriptions"
+# vLLM has only the routes that fit its model, and turns the others away before they reach the engine.
+_ROUTES = (_COMPLETIONS, "/v1/embeddings", "/score", "/classify", "/pooling", _TRANSCRIPTIONS)
+_NO_SUCH_ROUTE = (404, 405, 501)
+_HEADERS = {"User-Agent": "vguard"}
+# Faults of vguard, the host or its network, which say nothing of vLLM.
+_CANNOT_SEND = (
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL),
+    *(errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EPERM, errno.EACCES),
+)
+
+
+class TokenProbe:
+    """Neither method has a time limit: how long is too long is for the caller to judge."""
+
+    def __init__(self, client: httpx.AsyncClient, launch: Launch, endpoint: Endpoint) -> None:
+        self._client, self._launch = client, launch
+        key = endpoint.api_keys[:1]
+        self._headers = {
+            name.encode(): value.encode(errors="surrogateescape")
+            for name, value in {**_HEADERS, **({"Authorization": f"Bearer {key[0]}"} if key else {})}.items()
+        }
+        self._route: str | None = None  # once one has worked
+        self._model: str | None = None
+        self._absent: set[str] = set()
+        self._loop_has_passed = False
+
+    async def ask(self, rank: str | None = None) -> ProbeAnswer:
+        """One token, from the data-parallel engine `rank` where vLLM lets a client choose."""
+        try:
+            # A request can crash a sleeping engine. These calls wait in the engine's queue, behind any call to sleep.
+            if await self._says_asleep():
+                return ProbeAnswer(ProbeOutcome.ASLEEP)
+            # A checkpoint puts the engine to sleep even where the routes above do not exist.
+            unseen_sleep = "/is_sleeping" in self._absent and self._launch.switch("--enable-sleep-mode")
+            if unseen_sleep and (answer := await self._health_generate(1)) and answer.outcome is ProbeOutcome.ASLEEP:
+                return answer
+            if reason := unsafe_to_ask(self._launch):
+                return ProbeAnswer(ProbeOutcome.REFUSED, reason)
+            answer = await self._request(rank)
+            if rank is not None and answer.outcome is ProbeOutcome.REFUSED:
+                return await self._request(None)
+            return answer
+        except httpx.LocalProtocolError:
+            return ProbeAnswer(ProbeOutcome.REFUSED, "the API key cannot be sent in an HTTP header")
+        except (httpx.HTTPError, OSError) as error:
+            if (number := errno_of(error) or 0) in _CANNOT_SEND:
+                return ProbeAnswer(ProbeOutcome.REFUSED, f"vguard cannot connect: {os.strerror(number)}")
+            return ProbeAnswer(ProbeOutcome.FAILED, f"the one-token request ends in {type(error).__name__}")
+
+    async def check_loop(self, timeout: float) -> ProbeAnswer | None:
+        """Whether the engine's loop turns, which a spinning scheduler's does too. None if there is no telling."""
+        try:
+            answer = await self._health_generate(timeout)
+            if answer is None and await self._says_asleep():
+                return ProbeAnswer(ProbeOutcome.ASLEEP)
+            return answer
+        except (httpx.HTTPError, OSError):
+            return None
+
+    async def _optional(self, path: str, **params: float) -> httpx.Response | None:
+        if path in self._absent:
+            return None
+        response = await request_without_timeout(self._client, "GET", path, params=params, headers=self._headers)
+        if response.status_code in _NO_SUCH_ROUTE:
+            self._absent.add(path)
+            return None
+        return response
+
+    async def _says_asleep(self) -> bool:
+        for name in ("is_sleeping", "is_paused"):
+            response = await self._optional(f"/{name}")
+            if response is not None and _body(response).get(name) is True:
+                return True
+        return False
+
+    async def _health_generate(self, timeout: float) -> ProbeAnswer | None:
+        response = await self._optional("/health_generate", timeout_s=timeout)
+        if response is None:
+            return None
+        if response.is_success:
+            self._loop_has_passed = True
+            return ProbeAnswer(ProbeOutcome.SERVED)
+        reason = _body(response).get("reason")
+        if reason == "sleeping" or _is_scaling(response):
+            return ProbeAnswer(ProbeOutcome.ASLEEP)
+        # A forward pass that has never worked may be one that this model does not support.
+        if reason == "probe_timeout" or (reason == "probe_failed" and (self._loop_has_passed or self._route)):
+            return ProbeAnswer(ProbeOutcome.FAILED, f"/health_generate gives {response.status_code} ({reason})")
+        return None
+
+    async def _request(self, rank: str | None) -> ProbeAnswer:
+        model = self._model or await self._served_name()
+        headers = self._headers if rank is None else {**self._headers, b"X-data-parallel-rank": rank.encode()}
+        statuses = []
+        for route in (self._route,) if self._route else _ROUTES:
+            content = self._content(route, model)
+            response = await request_without_timeout(self._client, "POST", route, headers=headers, **content)
+            status = _status(response)
+            if 200 <= status < 300:
+                self._route, self._model = route, model
+                return ProbeAnswer(ProbeOutcome.SERVED)
+            if _is_scaling(response):
+                return ProbeAnswer(ProbeOutcome.ASLEEP)
+            statuses.append(status)
+            if status not in (400, *_NO_SUCH_ROUTE):
+                break
+        status = next((status for status in reversed(statuses) if status not in _NO_SUCH_ROUTE), statuses[0])
+        detail = f"vLLM answers the one-token request with {status}"
+        if status in (401, 403):
+            return ProbeAnswer(
+                ProbeOutcome.REFUSED, f"{detail}; vguard knows only a key that is in the arguments or variables"
+            )
+        if status < 500 or status in _NO_SUCH_ROUTE:
+            return ProbeAnswer(ProbeOutcome.REFUSED, detail)
+        return ProbeAnswer(ProbeOutcome.UNAVAILABLE if status == 503 else ProbeOutcome.FAILED, detail)
+
+    async def _served_name(self) -> str | None:
+        """The server's own word comes first: the arguments may be hidden, and it lists adapters after the model."""
+        response = await request_without_timeout(self._client, "GET", "/v1/models", headers=self._headers)
+        match _body(response):
+            case {"data": [{"id": str(name)}, *_]}:
+                return name
+        given = self._launch.get("--served-model-name") or self._launch.get("--model")
+        given = given[0] if isinstance(given, list) else given
+        return given if isinstance(given, str) else None
+
+    def _content(self, route: str, model: str | None) -> dict[str, Any]:
+        named = {"model": model} if model else {}
+        text = [1] if self._launch.switch("--skip-tokenizer-init") else "ping"
+        if route == _COMPLETIONS:
+            return {"json": {**named, "prompt": text, "max_tokens": 1, "temperature": 0}}
+        if route == _TRANSCRIPTIONS:
+            fields = {**named, "language": "en", "temperature": "0", "max_completion_tokens": "1"}
+            return {"data": fields, "files": {"file": ("silence.wav", _silence(), "audio/wav")}}
+        return {"json": {**named, **({"text_1": "ping", "text_2": "ping"} if route == "/score" else {"input": text})}}
+
+
+def unsafe_to_ask(launch: Launch) -> str | None:
+    """One half of a disaggregated pair expects its router's requests, and may crash or block on any other."""
+    for flag, key in (("--kv-transfer-config", "kv"), ("--ec-transfer-config", "ec")):
+        config = launch.get(flag)
+        if not isinstance(config, dict) or config.get(f"{key}_connector") == "NixlConnector":
+            continue
+        if config.get(f"{key}_role") in ("kv_producer", "kv_consumer", "ec_producer"):
+            return f"{flag} makes this one half of a pair, which a request from vguard could break"
+    return None
+
+
+def _body(response: httpx.Response) -> dict[str, Any]:
+    try:
+        body = response.json()
+    except (ValueError, RecursionError):
+        return {}
+    return body if isinstance(body, dict) else {}
+
+
+def _status(response: httpx.Response) -> int:
+    """Some releases send an error with HTTP 200, and its real status inside."""
+    body = _body(response)
+    error = body if body.get("object") == "error" else body.get("error")
+    if not response.is_success or not error:
+        return response.status_code
+    code = error.get("code") if isinstance(error, dict) else None
+    return code if isinstance(code, int) and 400 <= code < 600 else 500
+
+
+def _is_scaling(response: httpx.Response) -> bool:
+    return response.status_code == 503 and any(text in response.content for text in (b"currently scaling", b"retired"))
+
+
+def _silence() -> bytes:
+    data = io.BytesIO()
+    with wave.open(data, "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(bytes(16000))  # half a second
+    return data.getvalue()

@@ -1,0 +1,92 @@
+"""The files in /dev/shm that one start made, so that they can be removed once it is gone.
+
+A file is ours only if it appeared after the start began and one of our processes was seen using it. Names prove
+nothing: another vLLM on the node makes files with the same prefixes. The keeper runs this too; see `procfs`.
+"""
+
+import os
+
+from vguard.engine.process.procfs import all_pids
+
+FOLDER = "/dev/shm"
+LOOKS = 3  # a new file that none of our processes has used after this many is somebody else's
+
+
+def _last_change() -> tuple[int, int]:
+    try:
+        folder = os.stat(FOLDER)
+    except OSError:
+        return 0, 0
+    return folder.st_mtime_ns, folder.st_size
+
+
+def _listing() -> dict[int, str]:
+    # By inode, because a semaphore is mapped under a temporary name that it no longer has.
+    try:
+        with os.scandir(FOLDER) as entries:
+            return {entry.inode(): entry.name for entry in entries if entry.is_file(follow_symlinks=False)}
+    except OSError:
+        return {}
+
+
+def _used_by(pid: int) -> set[int]:
+    inodes = set()
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            inodes = {int(line.split()[4]) for line in maps if b" /dev/shm/" in line}
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            try:
+                if os.readlink(link := f"/proc/{pid}/fd/{name}").startswith(FOLDER + "/"):
+                    inodes.add(os.stat(link).st_ino)
+            except OSError:
+                continue
+    except OSError:
+        pass
+    return inodes
+
+
+def _could_be_scratch(name: str) -> bool:
+    # People keep weights and logs in /dev/shm too, and vLLM opens those.
+    return name.startswith(("psm_", "sem.", "nccl-", "torch_", "cuda.shm.", "vllm", "VLLM", "plasma", "__KMP_"))
+
+
+class ShmFiles:
+    def __init__(self, before: "list[int] | None" = None) -> None:
+        self.before = set(_listing() if before is None else before)
+        self.ours: dict[int, str] = {}
+        self._looks: dict[int, int] = {}
+        self._noted = (0, 0)
+
+    def has_news(self) -> bool:
+        """Whether `note` could learn anything: a file has come or gone since, or one is still in doubt."""
+        return _last_change() != self._noted or any(looks < LOOKS for looks in self._looks.values())
+
+    def note(self, pids: list[int], *, thorough: bool = False) -> None:
+        """Learn which new files these processes use. Cheap while there is no file that is still in doubt."""
+        self._noted = _last_change()
+        files = {inode: name for inode, name in _listing().items() if _could_be_scratch(name)}
+        self.ours = {inode: name for inode, name in self.ours.items() if files.get(inode) == name}
+        doubtful = files.keys() - self.before - self.ours.keys()
+        self._looks = {inode: self._looks.get(inode, 0) + 1 for inode in doubtful}
+        if any(thorough or looks <= LOOKS for looks in self._looks.values()):
+            for pid in pids:
+                self.ours = self.ours | {inode: files[inode] for inode in doubtful & _used_by(pid)}
+
+    def adopt(self, inodes: set[int]) -> None:
+        """Files that vguard found to be ours, while their users lived."""
+        self.ours = self.ours | {inode: name for inode, name in _listing().items() if inode in inodes}
+
+    def remove(self) -> list[str]:
+        """Remove our files, but for those that somebody still uses. Returns their paths."""
+        files = _listing()
+        left = {inode for inode, name in self.ours.items() if files.get(inode) == name}
+        for pid in all_pids() if left else ():
+            left -= _used_by(pid)
+        removed = []
+        for path in sorted(f"{FOLDER}/{files[inode]}" for inode in left):
+            try:
+                os.unlink(path)
+            except OSError:
+                continue
+            removed.append(path)
+        return removed

@@ -1,0 +1,176 @@
+"""The processes of one start, as the supervisor holds them."""
+
+import asyncio
+import contextlib
+import marshal
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import vguard
+from vguard.engine.process import procfs
+from vguard.engine.process.keeper import IGNORED
+from vguard.engine.process.shm_files import ShmFiles
+
+STATUS_TIMEOUT = 5.0
+# The command line names neither vguard nor vLLM, so that killing those by name does not take the keeper with them.
+_KEEPER = (
+    "import os, sys; sys.path.append(os.environ['KEEPER_PATH']); __import__(os.environ['KEEPER'], fromlist='*').main()"
+)
+
+
+def inherited_descriptors() -> list[int]:
+    """What vguard was handed beyond the standard three, such as `--chat-template <(...)`. Python's own do not count."""
+    found = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if fd > 2 and os.get_inheritable(fd):
+                found.append(fd)
+    return found
+
+
+@contextlib.contextmanager
+def _blocked(signals: Iterable[int]) -> Iterator[None]:
+    """A child that is started meanwhile begins with these blocked."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class ProcessTree:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.pid = 0
+        self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self.ended: deque[tuple[int, int]] = deque(maxlen=256)  # pid and status of orphans and of the top process
+        self.shm = ShmFiles()
+        self._warn = warn
+        self._family = procfs.Descendants(None)
+        self._told: set[int] | None = None  # the files that the keeper knows; None while it may be reading its order
+        self._listener: asyncio.Task[None] | None = None
+
+    async def start(
+        self, command: Sequence[str], env: Mapping[str, str], output: tuple[int, int], handed: Sequence[int] = ()
+    ) -> None:
+        """Raises OSError if the command cannot be run. It inherits the descriptors `handed`."""
+        env = {name: value for name, value in env.items() if name}  # posix_spawn refuses a nameless variable
+        order = {"command": list(command), "env": env, "output": list(output), "handed": list(handed)}
+        await self._start_keeper(order, [*output, *handed, *inherited_descriptors()])
+        self._family.keeper = self._keeper.pid
+        word, _, number = (await self._read_report()).partition(" ")
+        if word != "started":
+            await self.close()
+            raise OSError(int(number), os.strerror(int(number))) if number else OSError("vguard's keeper did not start")
+        self.pid = self._family.session = int(number)
+        self._told = set()
+        self.members()
+        self._listener = asyncio.create_task(self._listen())
+
+    async def _start_keeper(self, order: Mapping[str, object], descriptors: Sequence[int]) -> None:
+        ours, theirs = socket.socketpair()
+        where = {"KEEPER_PATH": str(Path(vguard.__file__).parents[1]), "KEEPER": "vguard.engine.process.keeper"}
+        with theirs, _blocked(IGNORED):
+            self._keeper = subprocess.Popen(
+                [os.path.realpath(sys.executable), "-I", "-S", "-c", _KEEPER, str(theirs.fileno())],
+                env={**os.environ, **where},
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *descriptors],
+                start_new_session=True,  # out of reach of a signal to vguard's group
+            )
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+        self._writer.write(marshal.dumps({**order, "shm_before": list(self.shm.before)}))
+
+    def share_files(self) -> None:
+        """Tell the keeper which files are ours. If vguard is killed just after vLLM, nobody is left to be asked."""
+        if self._told is not None and not (self._writer.is_closing() or self._reader.at_eof()):
+            ours = set(self.shm.ours)
+            self._writer.write(b"".join(b"%d\n" % inode for inode in ours - self._told))
+            self._told = ours
+
+    async def _read_report(self) -> str:
+        try:
+            return (await self._reader.readline()).decode().strip()
+        except OSError:
+            return ""
+
+    async def _listen(self) -> None:
+        while report := await self._read_report():
+            _, pid, status = report.split()
+            self._note_end(int(pid), int(status))
+        # Somebody killed the keeper. vLLM serves on, and is now vguard's own child.
+        self._family.keeper = None
+        while True:
+            if self._reader.at_eof() or self._reader.exception():
+                await self._replace_keeper()
+            self._reap_top()
+            await asyncio.sleep(0.2)
+
+    async def _replace_keeper(self) -> None:
+        self._told = None
+        self._writer.close()
+        self._keeper.poll()
+        self.members(thorough=True)
+        with contextlib.suppress(OSError):  # tried again at the next turn
+            await self._start_keeper({"members": self._family.born, "session": self.pid}, [])
+            if await self._read_report():
+                self._told = set()
+                self.share_files()
+                self._warn("the keeper process was killed and has been replaced; vLLM is not affected")
+
+    def _reap_top(self) -> None:
+        if self.exited.done():
+            return
+        try:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+        except ChildProcessError:
+            if all(entry.pid != self.pid for entry in self.members()):
+                self._note_end(self.pid, 0)  # its status went with the keeper
+        else:
+            if pid:
+                self._note_end(pid, os.waitstatus_to_exitcode(status))
+
+    def _note_end(self, pid: int, status: int) -> None:
+        self.ended.append((pid, status))
+        if pid == self.pid and not self.exited.done():
+            self.exited.set_result(status)
+
+    async def await_status(self) -> None:
+        """If the top process is ending, give its exit status a moment to arrive: it says more than a refused probe."""
+        if all(entry.pid != self.pid or entry.exiting for entry in self.members()):
+            await asyncio.wait([self.exited], timeout=STATUS_TIMEOUT)
+
+    def members(self, *, thorough: bool = False) -> list[procfs.ProcessStat]:
+        """Oldest first. A zombie counts: its other threads may still hold a GPU."""
+        return self._family.scan(thorough=thorough)
+
+    def any_stopped(self) -> bool:
+        return self._family.any_stopped()
+
+    def send(self, number: int, *, everyone: bool) -> None:
+        self._keeper.send_signal(signal.SIGCONT)  # stopped, it would reap nobody
+        for entry in self.members(thorough=True):
+            if everyone or entry.pid == self.pid:
+                procfs.send(entry, number)
+                if number != signal.SIGKILL:
+                    procfs.send(entry, signal.SIGCONT)  # a stopped process cannot act on it
+
+    async def close(self, *, spare: bool = False) -> None:
+        """Let the keeper go. It kills whatever is left, unless told to spare it."""
+        if self._listener:
+            self._listener.cancel()
+        if spare:
+            self._writer.write(b"!")
+        self._writer.close()
+        self._keeper.send_signal(signal.SIGCONT)
+        for _ in range(200):
+            if self._keeper.poll() is not None:
+                break
+            await asyncio.sleep(0.005)
+        self._family.keeper = None

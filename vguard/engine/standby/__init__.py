@@ -1,0 +1,1 @@
+"""The next start, prepared while vLLM serves."""

@@ -1,0 +1,1 @@
+"""vLLM's argument parser, mirrored without importing vLLM."""

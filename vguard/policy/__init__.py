@@ -1,0 +1,1 @@
+"""The state machine and the judges. Pure: no clock, socket or process."""

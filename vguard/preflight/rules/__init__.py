@@ -1,0 +1,1 @@
+"""The rules, a file for each subject. `preflight.run.RULES` lists them in the order of the report."""

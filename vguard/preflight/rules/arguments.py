@@ -1,0 +1,129 @@
+"""Rules on the arguments themselves, and on the files that they name."""
+
+from difflib import get_close_matches
+
+from vguard.core.facts import Facts
+from vguard.core.launch import Launch
+from vguard.core.version import NEWEST, OLDEST
+from vguard.preflight.rule import Findings, failure, note, rule, warning
+
+_COUNTS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--max-num-seqs", "--max-num-batched-tokens")
+
+
+@rule(
+    "vllm-version",
+    "Most rules depend on vLLM's version.",
+    note=f"It is unknown, or outside {OLDEST} to {NEWEST}. Findings that depend on it then only warn.",
+)
+def vllm_version(launch: Launch, facts: Facts) -> Findings:
+    if launch.version is None:
+        yield note(
+            f"vLLM's version is unknown, so {NEWEST} is assumed and findings that depend on it only warn.",
+            "Name it with `vguard --vllm-version X.Y.Z`.",
+        )
+    elif not launch.version_known:
+        yield note(
+            f"vguard knows vLLM {OLDEST} to {NEWEST}, not {launch.version}, so findings that depend on it only warn.",
+            "Upgrade vguard." if launch.version > NEWEST else "Name a known one with `vguard --vllm-version X.Y.Z`.",
+        )
+
+
+@rule(
+    "unknown-flag",
+    "A flag that this version does not have. The finding names its successor or the nearest spelling.",
+    warning="Always, since a plugin may add the flag.",
+)
+def unknown_flag(launch: Launch, facts: Facts) -> Findings:
+    for remark in launch.remarks:
+        if remark.kind == "unknown-flag":
+            yield warning(f"{remark.message}.", remark.remedy)
+
+
+@rule(
+    "bad-argument",
+    "A value that vLLM cannot take (`image=4` where it wants JSON), an ambiguous prefix, or a stray word.",
+    error="vLLM rejects it whatever plugins it has.",
+    warning="A plugin or another version may accept it.",
+)
+def bad_argument(launch: Launch, facts: Facts) -> Findings:
+    for remark in launch.remarks:
+        if remark.kind not in ("unknown-flag", "config-ignored", "config-file"):
+            yield failure(f"{remark.message}.", remark.remedy, certain=remark.certain and launch.version_known)
+    share = launch.number("--gpu-memory-utilization")
+    if share is not None and not 0 < share <= 1:
+        yield failure(
+            f"--gpu-memory-utilization {share:g} is not a share between 0 and 1.",
+            f"Use --gpu-memory-utilization {share / 100 if 1 < share <= 100 else 0.9:g}.",
+            certain=share > 1,
+        )
+    for flag in _COUNTS:
+        if (count := launch.integer(flag)) is not None and count < 1:
+            yield failure(f"{flag} {count} is below 1.", f"Give {flag} a positive value, or remove it.", certain=False)
+    port = launch.integer("--port")
+    if port is not None and not 0 <= port < 2**16 and not launch.get("--uds") and not launch.get("--headless"):
+        yield failure(f"--port {port} is not a port number.", "Use one from 1 to 65535.", certain=True)
+
+
+@rule(
+    "config-file",
+    "Trouble with vLLM's `--config` file.",
+    error="It is missing, or vLLM cannot read it.",
+    warning="It is given as `--config=FILE`, which vLLM accepts and never reads; or vLLM ignores part of it.",
+)
+def config_file(launch: Launch, facts: Facts) -> Findings:
+    for remark in launch.remarks:
+        if remark.kind in ("config-ignored", "config-file"):
+            yield failure(f"{remark.message}.", remark.remedy, certain=remark.certain)
+
+
+@rule(
+    "missing-file",
+    "A flag names a file or folder that does not exist.",
+    error="A chat template, a TLS key or certificate, or a model config.",
+    warning="A tokenizer, a LoRA adapter, a parser plugin or a media folder; or any file of a headless rank.",
+)
+def missing_file(launch: Launch, facts: Facts) -> Findings:
+    needed = {"--chat-template", "--hf-config-path"}
+    if launch.get("--ssl-certfile"):  # without a certificate, TLS stays off
+        needed |= {"--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs"}
+    elsewhere = launch.get("--headless") or launch.get("--grpc") or launch.env.get("VLLM_MODEL_REDIRECT_PATH")
+    for flag, paths in facts.missing_files.items():
+        for path in paths:
+            yield failure(
+                f"{flag} names {path}, which does not exist.",
+                "Correct the path, or mount it." if path.startswith("/") else "Give its absolute path.",
+                certain=flag in needed and not elsewhere,
+            )
+
+
+@rule(
+    "tool-parser",
+    "Tool calling and reasoning need a parser that vLLM has.",
+    error="`--enable-auto-tool-choice` is given without `--tool-call-parser`.",
+    warning="The installed vLLM has no parser of that name; a plugin may add it.",
+    note="`--tool-call-parser` is given without `--enable-auto-tool-choice`.",
+)
+def tool_parser(launch: Launch, facts: Facts) -> Findings:
+    automatic, parser = launch.switch("--enable-auto-tool-choice"), launch.text("--tool-call-parser")
+    if automatic and not parser:
+        yield failure(
+            "--enable-auto-tool-choice needs --tool-call-parser.",
+            "Add the --tool-call-parser that the model's card names, or remove --enable-auto-tool-choice.",
+            certain=launch.version is None or launch.version_known,
+        )
+    if parser and not automatic:
+        yield note(
+            f'--tool-call-parser {parser} is given, but requests with tool_choice "auto" are still rejected.',
+            "Add --enable-auto-tool-choice.",
+        )
+    for flag, plugin, known in (
+        ("--tool-call-parser", "--tool-parser-plugin", facts.support.tool_parsers if automatic else None),
+        ("--reasoning-parser", "--reasoning-parser-plugin", facts.support.reasoning_parsers),
+    ):
+        name = launch.text(flag)
+        if name and known and name not in known and not launch.get(plugin):
+            near = get_close_matches(name, sorted(known), n=1)
+            yield warning(
+                f"The installed vLLM has no {flag} {name}, and fails on it unless a plugin adds it.",
+                f"Use {flag} {near[0]}." if near else f"Use one of: {', '.join(sorted(known))}.",
+            )

@@ -1,0 +1,110 @@
+"""Rules on the size of a batch."""
+
+from vguard.core.facts import Facts, ModelFacts
+from vguard.core.launch import Launch
+from vguard.preflight.rule import Findings, degree, failure, length, note, rule, warning
+from vguard.releases import defaults
+
+TOKENS, SEQUENCES = "--max-num-batched-tokens", "--max-num-seqs"
+
+
+@rule(
+    "batched-tokens",
+    "`--max-num-batched-tokens` is below `--max-model-len`.",
+    error="Chunked prefill is off: by flag from 0.11.1, on the V0 engine, or for an encoder-decoder model.",
+    warning="Chunked prefill may be off. Or the model is multimodal, to 0.15, where a large item can hang the engine.",
+    note="Otherwise: it is vLLM's default, and harmless.",
+)
+def batched_tokens(launch: Launch, facts: Facts) -> Findings:
+    model = facts.model or ModelFacts()
+    given, longest = launch.integer(TOKENS), length(launch, facts)
+    tokens = defaults.default_batch(launch, facts.used_gpus)[0]
+    if longest is None:
+        if given and launch.switch("--enable-chunked-prefill") is False:
+            yield note(
+                f"Chunked prefill is off, so the model's length must not exceed {TOKENS} {given}; it is not known.",
+                f"Add --max-model-len {given} to be sure.",
+            )
+        return
+    if tokens >= longest:
+        return
+    is_given = longest == launch.integer("--max-model-len")
+    below = f"{TOKENS} {tokens} is below " + (f"--max-model-len {longest}" if is_given else f"the length {longest}")
+    off = _chunking_off(launch, facts, longest)
+    if off and given:
+        why, sure, undo = off
+        yield failure(
+            f"{below}, which vLLM rejects when chunked prefill is off. {why}.",
+            f"Set {TOKENS} {longest}, or --max-model-len {given}{undo}.",
+            certain=sure and launch.version_known and (is_given or model.length_certain),
+        )
+    elif model.multimodal and launch.assumed_version < (0, 16) and _takes_media(launch) and not (off and off[1]):
+        yield warning(
+            f"{below} on a multimodal model. On this vLLM, an image or video that is larger than a batch can hang "
+            "the engine while /health stays 200.",
+            f"Set {TOKENS} {longest}, which costs activation memory, or move to vLLM 0.16 or later.",
+        )
+    elif given:
+        yield note(f"{below}. That is harmless: longer prompts are prefilled in chunks.", "No change is needed.")
+
+
+def _chunking_off(launch: Launch, facts: Facts, longest: int) -> tuple[str, bool, str] | None:
+    """Why chunked prefill is or may be off, whether that is sure, and how the remedy goes on to switch it on."""
+    model = facts.model or ModelFacts()
+    asked = launch.switch("--enable-chunked-prefill")
+    version = launch.assumed_version
+    if model.encoder == "with-decoder":
+        return "It always is for an encoder-decoder model", model.shape_certain and version >= (0, 11, 1), ""
+    if asked:
+        return None
+    undo = ", or use --enable-chunked-prefill"
+    if asked is False and (version >= (0, 11, 1) or not launch.version_known):
+        return "The arguments switch it off", True, ", or remove --no-enable-chunked-prefill"
+    if model.encoder == "only":
+        return "It is off by default for an encoder model", False, ""
+    if version >= (0, 11) or not (asked is False or longest <= 32768 or model.multimodal):
+        return None
+    engine = launch.integer("VLLM_USE_V1")
+    if engine == 0:
+        return "It is off on the V0 engine, which VLLM_USE_V1=0 selects", asked is False or longest <= 32768, undo
+    if engine is None and _may_fall_back(launch, facts):
+        return "This launch may fall back to the V0 engine, where it is off", False, undo
+    return None  # V1 overrides the switch
+
+
+def _may_fall_back(launch: Launch, facts: Facts) -> bool:
+    if any(gpu.capability and gpu.capability < (8, 0) for gpu in facts.used_gpus):
+        return True
+    if launch.text("--kv-cache-dtype") not in (None, "auto"):
+        return True
+    early = launch.get("--cpu-offload-gb") or launch.get("--enable-lora") or degree(launch, "pipeline") > 1
+    return launch.assumed_version < (0, 9) and bool(early)
+
+
+def _takes_media(launch: Launch) -> bool:
+    limits = launch.get("--limit-mm-per-prompt")
+    return not (isinstance(limits, dict) and limits.get("image") == 0 and not any(limits.values()))
+
+
+@rule(
+    "batch-sequences",
+    "`--max-num-batched-tokens` is below `--max-num-seqs`.",
+    error="Both are given. Or, to 0.11.0, the tokens are below every default of the sequences.",
+    warning="One of the two is a default that depends on the GPU.",
+)
+def batch_sequences(launch: Launch, facts: Facts) -> Findings:
+    given_tokens, given_sequences = launch.integer(TOKENS), launch.integer(SEQUENCES)
+    if not given_sequences and launch.assumed_version >= (0, 11, 1):
+        return  # a defaulted count is cut down to the tokens
+    tokens, sequences = defaults.default_batch(launch, facts.used_gpus)
+    if not 0 < tokens < sequences:
+        return
+    if not given_tokens and launch.switch("--enable-chunked-prefill") is False:
+        return  # the tokens are raised to the length
+    yield failure(
+        f"{TOKENS} {tokens}{'' if given_tokens else ' (the default)'} is below "
+        f"{SEQUENCES} {sequences}{'' if given_sequences else ' (the default)'}, "
+        "but a batch needs a token for each sequence.",
+        f"Set {TOKENS} {sequences}, or {SEQUENCES} {tokens}.",
+        certain=bool(given_tokens and (given_sequences or (launch.version_known and tokens < 128))),
+    )

@@ -1,0 +1,139 @@
+"""Rules on GPU memory. All but one finding rest on an estimate, and so only warn."""
+
+from vguard.core.facts import Facts
+from vguard.core.launch import Launch
+from vguard.core.text import size
+from vguard.preflight.fit import (
+    OVERHEAD,
+    Fit,
+    estimate,
+    is_auto_length,
+    smallest_tensor_size,
+    tensor_size_for_weights,
+    weight_shards,
+)
+from vguard.preflight.rule import Findings, degree, failure, note, plural, rule, warning
+from vguard.releases import defaults
+
+
+@rule(
+    "weights-fit",
+    "The weights do not fit the GPUs.",
+    error="The weights that are sure to be loaded exceed the whole memory of the GPUs, all of which are on this node.",
+    warning="By the estimate, the weights and vLLM's least overhead exceed the share that vLLM may use.",
+    note="The model's weights are not here, so the fit is not estimated.",
+)
+def weights_fit(launch: Launch, facts: Facts) -> Findings:
+    fit, model = estimate(launch, facts), facts.model
+    if model and facts.used_gpus and model.weights is None:
+        yield note("The fit was not estimated: the model's weights are not here.")
+    if not (model and model.weights and fit.weights and _is_overweight(fit)):
+        return
+    tight = min(fit.gpus, key=lambda gpu: gpu.budget)
+    shards = weight_shards(launch, facts, degree(launch, "tensor"))
+    # Summed over all GPUs, because pipeline stages can be uneven.
+    capacity = sum(gpu.gpu.total or 0 for gpu in fit.gpus)
+    visible = len(facts.gpus or ())
+    # Any other executor may place its workers on other nodes.
+    local = defaults.backend(launch, visible) in ("uni", "mp") and not defaults.uses_ray(launch, visible)
+    all_here = local and len(fit.gpus) >= shards
+    remedy = _more_gpus(launch, facts, "Serve a smaller or quantized build of the model")
+    if all_here and (model.weights.least or 0) > capacity:
+        yield failure(
+            f"The weights take {size(model.weights.size)}, more than the {size(capacity)} of "
+            f"{plural(len(fit.gpus), 'GPU')} ({tight.gpu.name}).",
+            remedy,
+            certain=True,
+        )
+        return
+    if (tight.gpu.total or 0) * 0.95 - fit.weights > OVERHEAD.low and defaults.utilization(launch) < 0.95:
+        remedy = _more_gpus(launch, facts, "Raise --gpu-memory-utilization, to 0.95 at most")
+    yield warning(
+        f"The weights take about {size(fit.weights)} of each GPU and vLLM needs {size(OVERHEAD.low)} or more besides, "
+        f"but it may use only {size(tight.budget)} of GPU {tight.gpu.index}.",
+        remedy,
+    )
+
+
+@rule(
+    "kv-cache-fit",
+    "The KV cache must hold one request of full length. vLLM finds out last of all, after loading and profiling.",
+    warning="It cannot, even with the least overhead. Or `--kv-cache-memory-bytes` exceeds what is left. Or, from "
+    "0.20, a Mamba model has fewer cache blocks than `--max-num-seqs`.",
+    note="Whether it can depends on where in their range the overhead and the bytes per token fall.",
+)
+def kv_cache_fit(launch: Launch, facts: Facts) -> Findings:
+    fit = estimate(launch, facts)
+    if _is_overweight(fit):
+        return
+    fixed = launch.integer("--kv-cache-memory-bytes")
+    if fixed and fit.spare is not None and fixed > (left := fit.spare - OVERHEAD.low):
+        yield warning(
+            f"--kv-cache-memory-bytes asks for {size(fixed)}, but the weights leave at most {size(left)} of a GPU.",
+            "Remove --kv-cache-memory-bytes, so that vLLM takes what is left.",
+        )
+    yield from _mamba_blocks(launch, facts, fit)
+    if not (fit.tokens and fit.length and fit.kv_per_token) or is_auto_length(launch) or fit.tokens.low >= fit.length:
+        return
+    low, high = fit.tokens
+    shorter = _rounded(low if low >= 1024 or low == high else high // 2)
+    remedy = f"Use --max-model-len {shorter}" if shorter else "Free memory for the cache"
+    if shorter and launch.assumed_version >= (0, 14):
+        remedy += " or auto"
+    if fixed:
+        remedy += f", or --kv-cache-memory-bytes {-(-fit.length * fit.kv_per_token.high * 21 // 20 // 2**20)}M."
+    else:
+        remedy = _more_gpus(launch, facts, remedy)
+    if high < fit.length:
+        yield warning(
+            f"One request of {fit.length:,} tokens needs {size(fit.length * fit.kv_per_token.low)} of KV cache on each "
+            f"GPU, but there is room for about {high:,} tokens at most.",
+            remedy,
+        )
+    else:
+        yield note(
+            f"The KV cache may be too small for a request of {fit.length:,} tokens: it will hold {low:,} to {high:,}.",
+            f"If the start fails: {remedy[0].lower()}{remedy[1:]}",
+        )
+
+
+def _mamba_blocks(launch: Launch, facts: Facts, fit: Fit) -> Findings:
+    shape = facts.model.shape if facts.model else None
+    if not (shape and shape.state_size and shape.full_layers and fit.gpus):
+        return
+    if launch.assumed_version < (0, 20) or launch.switch("--enforce-eager") or launch.get("--num-gpu-blocks-override"):
+        return
+    # A block holds one state, of two bytes a value at least, for each layer of a group; the rarer kind sets the group.
+    group = max(1, min(shape.full_layers, shape.layers - shape.full_layers) // degree(launch, "pipeline"))
+    block = max(1, 2 * shape.state_size * group // degree(launch, "tensor"))
+    blocks = min(gpu.kv_cache.high for gpu in fit.gpus) // block
+    sequences = defaults.default_batch(launch, facts.used_gpus)[1]
+    if sequences > blocks:
+        yield warning(
+            f"Each of {sequences} sequences needs a Mamba cache block, but there is room for about {blocks} at most.",
+            f"Use --max-num-seqs {max(1, blocks // 4)}.",
+        )
+
+
+def _is_overweight(fit: Fit) -> bool:
+    return fit.spare is not None and fit.spare < OVERHEAD.low
+
+
+def _more_gpus(launch: Launch, facts: Facts, otherwise: str) -> str:
+    now, least, ample = (
+        degree(launch, "tensor"),
+        tensor_size_for_weights(launch, facts),
+        smallest_tensor_size(launch, facts),
+    )
+    ways = []
+    if least and least > now and least != ample:
+        ways.append(f"--tensor-parallel-size {least}, perhaps with a shorter --max-model-len")
+    if ample and ample > now:
+        ways.append(f"--tensor-parallel-size {ample}")
+    return f"{otherwise}. Or, on GPUs like these, use {', or '.join(ways)}." if ways else f"{otherwise}."
+
+
+def _rounded(tokens: int) -> int:
+    """Down to a round number, and by one block at least, which vLLM keeps for itself."""
+    step = 1024 if tokens > 4096 else 128
+    return max(0, (tokens - 128) // step * step)

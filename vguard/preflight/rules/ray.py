@@ -1,0 +1,98 @@
+"""Rules for a launch on Ray."""
+
+from vguard.core.facts import Facts
+from vguard.core.launch import Change, Launch
+from vguard.preflight.rule import Findings, degree, failure, fix, gpu_count, note, plural, rule, warning
+from vguard.releases import defaults
+
+GET, SUBMIT = defaults.RAY_GET_TIMEOUT, defaults.RAY_SUBMIT_TIMEOUT
+ENOUGH = 300  # what vLLM itself chooses from 0.9.2
+
+
+@rule(
+    "ray-timeout",
+    "Ray's compiled graph ends the engine if a step outlasts `RAY_CGRAPH_get_timeout` or `RAY_CGRAPH_submit_timeout`.",
+    error="The compiled graph is in use, and a value is not a whole number.",
+    fix="The compiled graph is in use, and a timeout in force is under 300 s. vguard sets it to 300.",
+    warning="The same, on an unknown version.",
+    note="A timeout is set where it has no effect, or under a name that Ray does not read.",
+)
+def ray_timeout(launch: Launch, facts: Facts) -> Findings:
+    given = {name: value for name in (GET, SUBMIT) if (value := launch.text(name)) is not None}
+    unparsable = [name for name in given if launch.integer(name) is None]
+    on_ray = defaults.uses_ray(launch, gpu_count(facts))
+    in_use = defaults.uses_compiled_graph(launch, gpu_count(facts))
+    possible = in_use or (on_ray and launch.version is None)
+    for name in unparsable if possible or launch.opaque else ():
+        yield failure(
+            f"{name}={given[name]!r} is not a whole number of seconds, and Ray fails on it.",
+            f"Set {name}={ENOUGH}.",
+            certain=in_use and launch.version_known,
+        )
+    if launch.opaque:
+        return
+    for name in (GET, SUBMIT):
+        if name.upper() in launch.env and name not in given:
+            yield note(f"{name.upper()} has no effect: Ray reads only {name}.", f"Spell it {name}.")
+    if not possible:
+        why = f"vLLM {launch.assumed_version} uses no compiled graph here" if on_ray else "this launch does not use Ray"
+        for name in given:
+            yield note(f"{name} has no effect: {why}.", "Remove it. VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS limits a step.")
+        return
+    in_force = defaults.ray_timeouts(launch) if launch.version_known else {n: launch.integer(n) for n in given}
+    # -1 means no limit.
+    short = {name: value for name, value in in_force.items() if value is not None and value != -1 and value < ENOUGH}
+    if not launch.version_known and GET not in given:
+        short[GET] = 10
+    # vLLM has never set the submit timeout, and it bites only behind a slow step, so it goes along with the other.
+    if not short or (list(short) == [SUBMIT] and SUBMIT not in given and _vllm_sets_get(launch)):
+        return
+    limits = " and ".join(f"{name} {'is' if launch.version_known else 'may be'} {short[name]} s" for name in short)
+    message = f"{limits}, so Ray ends the engine at the first step that takes longer."
+    remedy = f"Set {' '.join(f'{name}={ENOUGH}' for name in short)}."
+    if launch.text("--data-parallel-backend") == "ray":
+        remedy += " The engines are Ray actors, so set it for `ray start` on every node too."
+    if not launch.version_known:
+        yield warning(message, remedy)
+        return
+    reason = "a step may take longer than Ray waits"
+    yield fix(message, remedy, *(Change(name, value, str(ENOUGH), reason) for name, value in short.items()))
+
+
+def _vllm_sets_get(launch: Launch) -> bool:
+    return launch.assumed_version >= (0, 9, 2)
+
+
+@rule(
+    "ray-missing",
+    "The launch uses Ray, which vLLM no longer installs from 0.18.",
+    error="Ray is not among the packages of vLLM's environment.",
+    warning="The same, but some of that environment's packages may lie where vguard does not see them.",
+)
+def ray_missing(launch: Launch, facts: Facts) -> Findings:
+    if facts.support.ray is not False or not defaults.uses_ray(launch, gpu_count(facts)):
+        return
+    asked = "ray" in (launch.text("--distributed-executor-backend"), launch.text("--data-parallel-backend"))
+    yield failure(
+        "This launch uses Ray, which is not installed in vLLM's environment.",
+        "Run `pip install ray` there, or use --distributed-executor-backend mp.",
+        certain=asked and facts.support.torch is True,
+    )
+
+
+@rule(
+    "ray-cluster",
+    "The launch needs GPUs of other Ray nodes. `serve` waits until the cluster has them; skipping this rule ends that.",
+    note="`check` does not contact the cluster.",
+)
+def ray_cluster(launch: Launch, facts: Facts) -> Findings:
+    here = gpu_count(facts)
+    needed = defaults.world_size(launch)
+    if launch.text("--data-parallel-backend") == "ray":
+        needed *= degree(launch, "data")
+    if defaults.uses_ray(launch, here) and (here is None or here < needed):
+        yield note(
+            f"This launch takes {plural(needed, 'GPU')} from Ray{f', and this node has {here}' if here else ''}. "
+            "The cluster is not checked here.",
+            "Look with `ray status`. On a cluster that is short of GPUs, vLLM waits for 30 minutes and then fails.",
+        )

@@ -1,0 +1,81 @@
+"""Rules on vLLM's environment variables."""
+
+import re
+
+from vguard.core.facts import Facts
+from vguard.core.launch import Change, Launch
+from vguard.core.version import Version
+from vguard.preflight.rule import Findings, failure, fix, rule, warning
+
+# The first release that ignores each variable, and what took its place. A name that ends in _ is a prefix.
+_RETIRED = {
+    "VLLM_USE_V1": (Version(0, 11, 1), "V1 is the only engine."),
+    "VLLM_MM_INPUT_CACHE_GIB": (Version(0, 13), "Use --mm-processor-cache-gb {value}."),
+    "VLLM_ATTENTION_BACKEND": (Version(0, 15), "Use --attention-backend {value}."),
+    "VLLM_RPC_TIMEOUT": (Version(0, 23), "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS limits a step."),
+    "VLLM_ENGINE_ITERATION_TIMEOUT_S": (Version(0, 32), "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS limits a step."),
+    "VLLM_USE_RAY_COMPILED_DAG_": (Version(0, 33), "Ray's compiled graph is no longer used."),
+    "VLLM_USE_RAY_V2_EXECUTOR_BACKEND": (Version(0, 33), "There is only one Ray executor."),
+}
+
+
+@rule(
+    "vllm-port",
+    "`VLLM_PORT` is the first of vLLM's internal ports, not the one that it serves on. It must be a number.",
+    error="It is anything else but a number or an address.",
+    fix="It is the `tcp://...` that Kubernetes sets for a service named vllm. vguard unsets it.",
+    warning="It equals the serving port.",
+)
+def vllm_port(launch: Launch, facts: Facts) -> Findings:
+    value, number = launch.text("VLLM_PORT"), launch.integer("VLLM_PORT")
+    if value is None:
+        return
+    if re.match(r"(tcp|udp|sctp)://", value):
+        yield fix(
+            f"Kubernetes has set VLLM_PORT={value} for a service named vllm, and vLLM fails on it.",
+            "Unset VLLM_PORT: rename the service, or set enableServiceLinks: false in the pod's spec.",
+            Change("VLLM_PORT", value, None, "Kubernetes set it for a service named vllm, and vLLM fails on it"),
+        )
+    elif number is None:
+        yield failure(
+            f"VLLM_PORT={value!r} is not a number, and vLLM fails on it.",
+            "Unset VLLM_PORT. The serving port is set with --port.",
+            certain=launch.version_known,
+        )
+    elif not launch.opaque and not launch.get("--uds") and number == (launch.integer("--port") or 8000):
+        yield warning(
+            f"VLLM_PORT={number} is the serving port, but vLLM uses that variable for its internal sockets.",
+            "Unset VLLM_PORT, or give it another name in your scripts. The serving port is set with --port.",
+        )
+
+
+@rule(
+    "keep-alive",
+    "`VLLM_KEEP_ALIVE_ON_ENGINE_DEATH` keeps the API server up after its engine has died.",
+    warning="It is set: a death is then seen only through `/health`, which stays 200 to 0.9.1.",
+)
+def keep_alive(launch: Launch, facts: Facts) -> Findings:
+    name = "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"
+    if launch.text(name) in (None, "", "0"):
+        return
+    seen = "only once /health fails" if launch.assumed_version >= (0, 9, 2) else "only as a hang, minutes later"
+    yield warning(
+        f"{name} keeps the API server up after its engine has died, so vguard sees a death {seen}.",
+        f"Unset {name}.",
+    )
+
+
+@rule(
+    "unused-variable",
+    "A variable that this version no longer reads.",
+    warning="Always. The finding names what took its place.",
+)
+def unused_variable(launch: Launch, facts: Facts) -> Findings:
+    for name in sorted(name for name in launch.env if name.startswith("VLLM_")):
+        for retired, (version, instead) in _RETIRED.items():
+            matches = name == retired or (retired.endswith("_") and name.startswith(retired))
+            if matches and launch.assumed_version >= version:
+                yield warning(
+                    f"{name} does nothing from vLLM {version} on.",
+                    f"Unset it. {instead.format(value=launch.env[name])}",
+                )

@@ -1,0 +1,170 @@
+"""Knobs for how much vLLM takes on at once: sequences, B, L and multimodal items."""
+
+import math
+
+from vguard.core.failure import Cause
+from vguard.recovery.names import BATCH, KV_BYTES, LENGTH, MM_LIMIT, SEQUENCES
+from vguard.recovery.situation import ProposedChange, Situation, raises
+from vguard.releases import defaults
+
+MIN_SEQUENCES = 8
+MIN_BATCH = 512  # below this, prefill slows a great deal and frees next to nothing
+MIN_LENGTH = 128  # for a length that vLLM itself says will fit
+MIN_HALVED_LENGTH = 1024  # for a guess
+
+_SMALLEST_DEFAULT_SEQUENCES = 128  # the CPU build's
+_LARGEST_DEFAULT_SEQUENCES = 1024
+# Generous: a 70B model's activations take about half of this. It only rules out steps that cannot work.
+_ACTIVATION_GIB_PER_TOKEN = 0.5 / 1024
+
+
+def fewer_sequences(s: Situation) -> list[ProposedChange]:
+    # Warm-up runs the limit itself. Under load, a limit above the peak would change nothing.
+    peak = s.figures.peak_seqs if s.serving else None
+    limit = _least_sequences(s)
+    return _sequences(s, limit, min(limit, peak or limit) // 2, "fewer requests run at once")
+
+
+def _least_sequences(s: Situation) -> int:
+    """The lowest that the limit in force can be. Only a value below that is sure to be a cut."""
+    if s.launch.integer(SEQUENCES) is not None or s.context.gpus:
+        return s.sequences
+    seen = max(s.figures.peak_seqs or 0, s.history.first_peak or 0)
+    return min(s.sequences, max(_SMALLEST_DEFAULT_SEQUENCES, seen))
+
+
+def mamba_sequences(s: Situation) -> list[ProposedChange]:
+    limit = s.figures.mamba_max_seqs
+    if limit is None or limit < _sequence_floor(s):
+        return []
+    old = s.launch.integer(SEQUENCES)
+    if old is None and limit >= s.sequences:  # the default is larger than was assumed
+        return s.move(SEQUENCES, None, limit, "the Mamba cache holds no more") if limit <= s.batch else []
+    return _sequences(s, s.sequences, limit, "the Mamba cache holds no more")
+
+
+def _sequence_floor(s: Situation) -> int:
+    active = s.launch.integer("--max-num-active-seqs") or 0  # vLLM refuses a limit below it
+    return max(MIN_SEQUENCES, math.ceil((s.history.first_peak or 0) / 4), active)
+
+
+def _sequences(s: Situation, in_force: int, wanted: int, gain: str) -> list[ProposedChange]:
+    new = max(wanted, _sequence_floor(s))
+    if new >= in_force:
+        return []
+    # The default depends on the GPU.
+    known = s.launch.integer(SEQUENCES) is not None or bool(s.context.gpus)
+    return s.move(SEQUENCES, s.sequences if known else None, new, gain)
+
+
+def smaller_batch(s: Situation) -> list[ProposedChange]:
+    peak = s.figures.peak_batched_tokens if s.serving else None
+    return _batch(s, min(s.batch, peak or s.batch) // 2, "fewer tokens in each step")
+
+
+def batch_for_cache(s: Situation) -> list[ProposedChange]:
+    """What a smaller step frees goes to the KV cache, unless the user has fixed the cache's size."""
+    if s.launch.get(KV_BYTES) or s.launch.get("--num-gpu-blocks-override") or s.figures.mamba_max_seqs:
+        return []
+    tried = any(step.failure.cause is Cause.KV_CACHE_TOO_SMALL and not step.proven for step in s.history.steps)
+    if tried and s.batch <= 2048:
+        return []
+    if _missing_gib(s) > (s.batch - _batch_floor(s)) * _ACTIVATION_GIB_PER_TOKEN:
+        return []
+    return _batch(s, s.batch // 4, "leaves more memory for the KV cache")
+
+
+def _missing_gib(s: Situation) -> float:
+    have, fits = s.figures.kv_gib, s.figures.estimated_max_len
+    if have is None:
+        return 0.0
+    return have * (s.length / fits - 1) if have > 0 and fits and s.length else max(0.0, -have)
+
+
+def _batch_floor(s: Situation) -> int:
+    floors = [MIN_BATCH, s.sequences * (1 + _draft_tokens(s)), s.launch.integer("--max-num-scheduled-tokens") or 0]
+    if s.launch.integer(SEQUENCES) is None and not s.context.gpus and s.launch.assumed_version < (0, 11, 1):
+        floors.append(_LARGEST_DEFAULT_SEQUENCES)  # these releases do not fit their default to B
+    if not s.chunked_prefill:
+        floors.append(s.length or s.batch)
+    # B was raised because less did not work.
+    raised = (change for step in s.history.steps for change in step.changes if change.name == BATCH and raises(change))
+    return max(floors + [change.new for change in raised if isinstance(change.new, int)])
+
+
+def _draft_tokens(s: Situation) -> int:
+    config = s.launch.get("--speculative-config")
+    count = config.get("num_speculative_tokens") if isinstance(config, dict) else s.launch.integer("--spec-tokens")
+    return max(count, 0) if isinstance(count, int) else 0
+
+
+def _batch(s: Situation, wanted: int, gain: str) -> list[ProposedChange]:
+    # No step can be larger than every sequence at full length, and some models fail on a B that is.
+    new = max(min(wanted, s.sequences * (s.length or wanted)), _batch_floor(s))
+    # A smaller B can make a multimodal model hang, or reject large items.
+    return s.move(BATCH, s.batch, new, gain, lossy=s.multimodal) if new < s.batch else []
+
+
+def can_starve_encoder(s: Situation) -> bool:
+    """To 0.15, V1 spins for ever on a multimodal item that is larger than its encoder budget."""
+    on_v1 = s.launch.text("VLLM_USE_V1") != "0" or s.launch.assumed_version >= (0, 11)
+    return s.multimodal and s.launch.assumed_version < (0, 16) and on_v1
+
+
+def larger_batch(s: Situation) -> list[ProposedChange]:
+    """Towards L, where no item can exceed the budget; in stages, since all of a long L may not fit the GPU."""
+    if not can_starve_encoder(s) or s.length is None or defaults.chunked_prefill(s.launch) is False:
+        return []
+    wanted = min(s.length, max(4 * s.batch, 8192))
+    while wanted > s.batch:
+        if moves := s.move(BATCH, s.batch, wanted, "a multimodal item larger than this stalls the scheduler"):
+            return moves
+        wanted //= 2
+    return []
+
+
+def batch_for_item(s: Situation) -> list[ProposedChange]:
+    item = s.figures.item_tokens
+    if item is None:
+        return []
+    new = (item // 256 + 1) * 256
+    if new <= s.batch:
+        return []
+    return s.move(BATCH, s.batch, new, f"one multimodal item takes {item} tokens")
+
+
+def fewer_items(s: Situation) -> list[ProposedChange]:
+    found = s.figures.items_found
+    given = s.launch.get(MM_LIMIT)
+    limits = dict(given) if isinstance(given, dict) else {}
+    modality = s.figures.item_modality or (next(iter(limits)) if len(limits) == 1 else "image")
+    entry = limits.get(modality)
+    count = entry.get("count") if isinstance(entry, dict) else entry
+    if not found or found < 0 or (isinstance(count, int) and found >= count):
+        return []
+    limits[modality] = {**entry, "count": found} if isinstance(entry, dict) else found
+    return s.move(MM_LIMIT, given, limits, f"a prompt holds at most {modality}={found}", lossy=True)
+
+
+def length_that_fits(s: Situation) -> list[ProposedChange]:
+    if s.figures.mamba_max_seqs or (s.figures.kv_gib is not None and s.figures.kv_gib <= 0 and s.chunked_prefill):
+        return []  # L is not what is short
+    lossy = s.history.has_served or (s.launch.given(LENGTH) is not None)
+    fits = s.figures.estimated_max_len or s.figures.kv_tokens
+    if fits is None:  # releases before 0.8.4 give no estimate
+        return _length(s, max((s.length or 0) // 2, MIN_HALVED_LENGTH), "a shorter context needs less cache", lossy)
+    new = fits * 95 // 100
+    return _length(s, new, f"the KV cache holds about {fits} tokens", lossy) if new >= MIN_LENGTH else []
+
+
+def shorter_length(s: Situation) -> list[ProposedChange]:
+    return _length(s, max((s.length or 0) // 2, MIN_HALVED_LENGTH), "longer requests are rejected", True)
+
+
+def _length(s: Situation, new: int, gain: str, lossy: bool) -> list[ProposedChange]:
+    old = s.length
+    if old is None and not (s.figures.estimated_max_len or s.figures.kv_tokens):
+        return []
+    if (old is not None and new >= old) or new < (s.launch.integer("--long-prefill-token-threshold") or 0):
+        return []
+    return s.move(LENGTH, old, new, gain, lossy=lossy)

@@ -1,0 +1,186 @@
+"""What vLLM does where the launch leaves it the choice. Pure."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from vguard.core.gpu import Gpu
+from vguard.core.launch import Launch
+from vguard.releases.table import nearest_known
+
+Backend = Literal["uni", "mp", "ray", "external_launcher"]
+_BACKENDS: tuple[Backend, ...] = ("uni", "mp", "ray", "external_launcher")
+
+RAY_GET_TIMEOUT = "RAY_CGRAPH_get_timeout"
+RAY_SUBMIT_TIMEOUT = "RAY_CGRAPH_submit_timeout"
+_GIB = 2**30
+
+
+def _count(launch: Launch, flag: str) -> int:
+    return max(1, launch.integer(flag) or 1)
+
+
+def _on_v0(launch: Launch) -> bool:
+    return nearest_known(launch.version) < (0, 11) and launch.integer("VLLM_USE_V1") == 0
+
+
+def default_batch(launch: Launch, gpus: Sequence[Gpu] | None) -> tuple[int, int]:
+    """(B, sequences) in force: each as given, else what vLLM picks for the first GPU."""
+    version = nearest_known(launch.version)
+    tokens, sequences = _batch_for_gpu(launch, gpus[0] if gpus else None)
+    if launch.text("--performance-mode") == "throughput":
+        tokens, sequences = 2 * tokens, 2 * sequences
+    given_tokens, given_sequences = launch.integer("--max-num-batched-tokens"), launch.integer("--max-num-seqs")
+    sequences = given_sequences or sequences
+    length = launch.integer("--max-model-len") or -1
+    if length > 0 and chunked_prefill(launch) is False:
+        tokens = max(tokens, length)
+    if length > 0 and version >= (0, 11, 1):
+        tokens = min(tokens, sequences * length)
+    tokens = given_tokens or tokens
+    if not given_sequences and version >= (0, 11, 1):
+        sequences = min(sequences, tokens)
+    return tokens, sequences
+
+
+def _batch_for_gpu(launch: Launch, gpu: Gpu | None) -> tuple[int, int]:
+    version = nearest_known(launch.version)
+    name, total = (gpu.name.lower(), gpu.total or 0) if gpu else ("", 0)
+    if _on_v0(launch):
+        return 2048, 256
+    if version >= (0, 28) and total >= 160 * _GIB:
+        return 16384, 1024
+    if version < (0, 8, 5):
+        large = "h100" in name or "h200" in name
+    else:
+        left_out = (version >= (0, 9) and "a100" in name) or (version >= (0, 33) and "gb10" in name)
+        large = total >= 70 * _GIB and not left_out
+    return (8192, 1024) if large else (2048, 1024 if version < (0, 8, 4) else 256)
+
+
+def extensible_kv_cache(launch: Launch) -> bool:
+    """Whether the KV cache is sized from memory measured after warm-up. A few KV connectors also turn that off."""
+    if nearest_known(launch.version) < (0, 34):
+        return False
+    asked = launch.switch("--enable-extensible-kv-cache")
+    if asked is not None:
+        return asked
+    fixed = any(launch.get(flag) is not None for flag in ("--kv-cache-memory-bytes", "--num-gpu-blocks-override"))
+    return not fixed and not launch.switch("--enable-elastic-ep")
+
+
+def utilization(launch: Launch) -> float:
+    given = launch.number("--gpu-memory-utilization")
+    if given is not None:
+        return given
+    if extensible_kv_cache(launch):
+        return 1.0
+    return 0.92 if nearest_known(launch.version) >= (0, 20) else 0.9
+
+
+def chunked_prefill(launch: Launch) -> bool | None:
+    """For a generative decoder. None if it depends on which engine vLLM picks, or on the model."""
+    version = nearest_known(launch.version)
+    asked = launch.switch("--enable-chunked-prefill")
+    if asked:
+        return True
+    pooling = (
+        launch.text("--runner") == "pooling"
+        or launch.text("--convert") not in (None, "auto", "none")
+        or launch.text("--task") not in (None, "auto", "generate")
+    )
+    if version >= (0, 11, 1) or _on_v0(launch):
+        if asked is False:
+            return False
+        return None if pooling or _on_v0(launch) else True
+    # V1 overrides the switch, but vLLM may fall back to V0, which obeys it.
+    surely_v1 = version >= (0, 11) or launch.integer("VLLM_USE_V1") == 1
+    return None if pooling or (asked is False and not surely_v1) else True
+
+
+def world_size(launch: Launch) -> int:
+    """The workers of one engine."""
+    size = _count(launch, "--tensor-parallel-size") * _count(launch, "--pipeline-parallel-size")
+    return size * _count(launch, "--prefill-context-parallel-size")
+
+
+def backend(launch: Launch, gpu_count: int | None) -> Backend | None:
+    """The executor. None for a custom one, or if the choice hangs on something that we cannot see."""
+    given = launch.text("--distributed-executor-backend")
+    if launch.opaque or given:
+        return next((name for name in _BACKENDS if name == given), None)
+    version = nearest_known(launch.version)
+    workers = world_size(launch)
+    # From 0.11.1 vLLM goes by the workers of all engines.
+    engines = _count(launch, "--data-parallel-size") if version >= (0, 11, 1) else 1
+    if workers * engines == 1:
+        return "uni"
+    if _count(launch, "--nnodes") > 1:
+        return "mp"
+    if launch.text("--data-parallel-backend") == "ray":
+        return "ray"
+    if version < (0, 11, 1):
+        if not gpu_count:
+            return None
+        return "ray" if gpu_count < workers else "mp"
+    return "mp"
+
+
+def uses_ray(launch: Launch, gpu_count: int | None) -> bool:
+    return backend(launch, gpu_count) == "ray" or launch.text("--data-parallel-backend") == "ray"
+
+
+def uses_compiled_graph(launch: Launch, gpu_count: int | None) -> bool:
+    version = nearest_known(launch.version)
+    if version >= (0, 33) or backend(launch, gpu_count) != "ray":
+        return False
+    if _on_v0(launch):
+        return bool(launch.integer("VLLM_USE_RAY_COMPILED_DAG"))
+    message_queues = launch.integer("VLLM_USE_RAY_V2_EXECUTOR_BACKEND")
+    if version < (0, 20):
+        return True
+    return version < (0, 21) if message_queues is None else not message_queues
+
+
+def ray_timeouts(launch: Launch) -> dict[str, int | None]:
+    """Seconds in force for a compiled graph; None where Ray cannot parse the value."""
+    # Earlier releases set 300 too, but only after Ray has read the variable.
+    unset = {RAY_GET_TIMEOUT: 300 if nearest_known(launch.version) >= (0, 9, 2) else 10, RAY_SUBMIT_TIMEOUT: 10}
+    return {name: launch.integer(name) if launch.get(name) is not None else value for name, value in unset.items()}
+
+
+def step_timeout(launch: Launch) -> float:
+    """How long vLLM, or Ray for it, waits for one step. Where there is no limit, the later default of 300 s."""
+    version = nearest_known(launch.version)
+    seconds = launch.integer("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS") if version >= (0, 9, 2) else None
+    # With no count of GPUs, an old release that was not told its executor may yet pick Ray.
+    if uses_compiled_graph(launch, None) or (backend(launch, None) is None and launch.get(RAY_GET_TIMEOUT)):
+        seconds = ray_timeouts(launch)[RAY_GET_TIMEOUT]
+    return float(seconds if seconds and seconds > 0 else 300)
+
+
+def local_engines(launch: Launch) -> int:
+    """The data-parallel engines that this command starts on this node."""
+    local = launch.integer("--data-parallel-size-local")
+    if launch.switch("--data-parallel-external-lb") or launch.get("--data-parallel-rank") is not None:
+        return 1
+    if local is not None:
+        return max(0, local)
+    return max(1, _count(launch, "--data-parallel-size") // _count(launch, "--nnodes"))
+
+
+def local_gpus_needed(launch: Launch) -> int:
+    """The GPUs of this node that the launch takes. Ray may place some of them on other nodes instead."""
+    workers = world_size(launch)
+    nodes = _count(launch, "--nnodes")
+    nodes_an_engine = max(1, nodes // _count(launch, "--data-parallel-size"))
+    return local_engines(launch) * max(1, workers // nodes_an_engine)
+
+
+def is_multi_node(launch: Launch) -> bool:
+    """Whether this is one of several commands whose settings must agree. With Ray one command runs them all."""
+    if _count(launch, "--nnodes") > 1 or launch.switch("--headless"):
+        return True
+    if launch.text("--distributed-executor-backend") == "external_launcher":
+        return True
+    ray = launch.text("--data-parallel-backend") == "ray"
+    return not ray and local_engines(launch) < _count(launch, "--data-parallel-size")

@@ -1,0 +1,129 @@
+"""The flags of `vllm serve`, release by release.
+
+flags.json gives each flag the shape that it has in the last release to have it (scripts/refresh_flags.py writes it).
+`_EARLIER` lists the shapes that differed before.
+"""
+
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from vguard.core.version import NEWEST, OLDEST, Version
+
+# `toggle` has a --no- form and `nothing` has not; `maybe` takes no value or one; `repeated` collects one at each use.
+Takes = Literal["nothing", "toggle", "maybe", "one", "many", "repeated"]
+
+
+class Flag(NamedTuple):
+    name: str
+    takes: Takes
+    type: str = "text"  # a key of values.CONVERTERS
+    nullable: bool = False  # `None` and the empty string unset it
+    choices: tuple[Any, ...] = ()
+    may_be_on: bool = False  # a toggle that vLLM can turn on unasked
+    sure: bool = False  # the shape is known for this very release, and not just taken over from a later one
+
+    @property
+    def is_switch(self) -> bool:
+        return self.takes in ("nothing", "toggle")
+
+
+class Spelling(NamedTuple):
+    flag: Flag
+    negated: bool = False
+
+
+HELP = Flag("--help", "nothing")
+
+# Flag, the first release without this shape, and the shape. The first match counts.
+_EARLIER: tuple[tuple[str, tuple[int, ...], Takes, str], ...] = (
+    ("--api-key", (0, 10, 1), "one", "text"),
+    ("--collect-detailed-traces", (0, 8, 5), "one", "text"),
+    ("--enable-chunked-prefill", (0, 8, 5), "maybe", "truth"),
+    ("--ignore-patterns", (0, 8, 5), "repeated", "text"),
+    ("--max-model-len", (0, 8, 4), "one", "int"),
+    ("--max-model-len", (0, 14), "one", "size"),
+    ("--max-num-batched-tokens", (0, 9, 1), "one", "int"),
+    ("--multi-step-stream-outputs", (0, 8, 5), "maybe", "truth"),
+)
+
+# What these take is known for every release. Other flags are sure only if they are switches.
+_STEADY = frozenset(
+    f"--{name}"
+    for name in (
+        *("port", "host", "tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size", "dtype"),
+        *("max-model-len", "max-num-batched-tokens", "max-num-seqs", "gpu-memory-utilization", "limit-mm-per-prompt"),
+    )
+)
+
+
+@cache
+def entries() -> Mapping[str, Mapping[str, Any]]:
+    """flags.json as it stands: every flag that any known release has."""
+    flags: Mapping[str, Mapping[str, Any]] = json.loads(Path(__file__).with_name("flags.json").read_bytes())["flags"]
+    return flags
+
+
+@cache
+def release(text: str) -> Version:
+    return Version(*map(int, text.split(".")))
+
+
+def nearest_known(version: Version | None) -> Version:
+    """The release to read the arguments as. A build from a checkout without tags calls itself 0.0 or 0.1."""
+    return NEWEST if version is None or version < (0, 2) else max(version, OLDEST)
+
+
+@cache
+def spellings(version: Version | None) -> Mapping[str, Spelling]:
+    """Every word that this release's parser knows as a flag."""
+    version = nearest_known(version)
+    found = {"-h": Spelling(HELP), "--help": Spelling(HELP)}
+    derived = {}
+    for name, entry in entries().items():
+        if version < release(entry["since"]) or ("removed" in entry and version >= release(entry["removed"])):
+            continue
+        flag = _shape(entry.get("same_as", name), entry, version)
+        found[name] = Spelling(flag)
+        found.update({short: Spelling(flag) for short, at in entry.get("short", {}).items() if version >= release(at)})
+        if flag.takes == "toggle":
+            derived.update(dict.fromkeys(_negations(name, version), Spelling(flag, negated=True)))
+    if version < (0, 12):
+        found["-O"] = found["--compilation-config"]
+    return derived | found
+
+
+def _shape(name: str, entry: Mapping[str, Any], version: Version) -> Flag:
+    takes, kind = entry["takes"], entry.get("type", "text")
+    for flag, until, old_takes, old_kind in _EARLIER:
+        if flag == name and version < until:
+            takes, kind = old_takes, old_kind
+            break
+    if takes == "toggle" and version < (0, 8, 5) and name not in ("--enable-prefix-caching", "--use-tqdm-on-load"):
+        takes = "nothing"
+    current = version[:2] >= NEWEST[:2]
+    choices = tuple(entry.get("choices", ())) if current else ()
+    sure = current or name in _STEADY or takes in ("nothing", "toggle")
+    return Flag(name, takes, kind, entry.get("nullable", False), choices, entry.get("may_be_on", False), sure)
+
+
+def _negations(name: str, version: Version) -> list[str]:
+    words = [f"--no-{name[2:]}"]
+    if version >= (0, 33):
+        for one, other in (("--enable-", "--disable-"), ("--disable-", "--enable-")):
+            if name.startswith(one):
+                words.append(other + name.removeprefix(one))
+    return words
+
+
+def find_flag(version: Version | None, name: str) -> Flag | None:
+    """The flag that `name` spells in full and in the positive."""
+    spelling = spellings(version).get(name)
+    return spelling.flag if spelling and not spelling.negated else None
+
+
+def has_flag(version: Version | None, flag: str) -> bool:
+    """`flag` is in full, positive spelling. An unknown version counts as the newest."""
+    return find_flag(version, flag) is not None

@@ -1,0 +1,1 @@
+"""What the shield reads in a request and in an answer."""

@@ -1,0 +1,122 @@
+"""What kind of request this is: whether it may wait, whether it may be sent twice, and what counts as its repeat."""
+
+import hashlib
+import json
+import re
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+
+# Parsed JSON can take thirty times its size, and parsing holds up every other stream.
+MAX_PARSED = 4 * 2**20
+
+_PROBES = frozenset({"/health", "/ping", "/health_generate", "/ready", "/readyz", "/metrics", "/load"})
+_INFERENCE = frozenset(
+    {
+        COMPLETIONS,
+        CHAT,
+        "/v1/chat/completions/batch",
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/embeddings",
+        "/v1/audio/transcriptions",
+        "/v1/audio/translations",
+        "/v1/score",
+        "/v1/rerank",
+        "/v1/decisions",
+        "/v1/systemone",
+        "/v2/embed",
+        "/v2/rerank",
+        "/cohere/v2/chat",
+        "/inference/v1/generate",
+        "/invocations",
+        "/pooling",
+        "/classify",
+        "/score",
+        "/rerank",
+        "/generative_scoring",
+    }
+)
+_LOOKUPS = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
+# Fields that a retry may change, and that the engine's work does not depend on.
+_INCIDENTAL = frozenset({"stream", "stream_options", "user", "request_id", "metadata"})
+_STATEFUL = re.compile(rb'"(?:background|kv_transfer_params|ec_transfer_params|requestType|tools)"')
+
+
+class RequestKind(Enum):
+    PROBE = "probe"  # asks how vLLM is now, so it never waits
+    INFERENCE = "inference"
+    LOOKUP = "lookup"  # changes nothing and does not run the model
+    OTHER = "other"  # may change state: so may every route that is not known here
+
+
+def kind_of(method: str, route: str) -> RequestKind:
+    if route.rstrip("/") in _PROBES:
+        return RequestKind.PROBE
+    if method in ("GET", "HEAD", "OPTIONS"):
+        return RequestKind.LOOKUP
+    if method != "POST":
+        return RequestKind.OTHER
+    if route in _INFERENCE:
+        return RequestKind.INFERENCE
+    if route in _LOOKUPS or (route.removesuffix("/render").removesuffix("/derender") in _INFERENCE):
+        return RequestKind.LOOKUP
+    return RequestKind.OTHER
+
+
+def parse_object(data: bytes, limit: int = MAX_PARSED) -> dict[str, Any] | None:
+    if len(data) > limit:
+        return None
+    try:
+        value = json.loads(data.decode())
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+class ClientRequest:
+    """One client's request. `body` is None if it is not kept."""
+
+    def __init__(self, kind: RequestKind, route: str, body: bytes | None, content_type: str = "") -> None:
+        self.kind = kind
+        self.route = route
+        self.body = body
+        self._content_type = content_type
+
+    @property
+    def may_crash(self) -> bool:
+        return self.kind in (RequestKind.INFERENCE, RequestKind.OTHER)
+
+    @property
+    def replayable(self) -> bool:
+        if self.body is None or self.kind not in (RequestKind.INFERENCE, RequestKind.LOOKUP):
+            return False
+        fields = parse_object(self.body) if _STATEFUL.search(self.body) else {}
+        if fields is None:  # too large to look into: go by the names alone
+            names = set(_STATEFUL.findall(self.body))
+            return names == {b'"tools"'} and self.route != "/v1/responses"
+        # A stored job, blocks that another server has handed over, a SageMaker session.
+        if any(fields.get(name) for name in ("background", "kv_transfer_params", "ec_transfer_params", "requestType")):
+            return False
+        tools = fields.get("tools")
+        if self.route == "/v1/responses" and isinstance(tools, list):  # vLLM itself runs all tools but functions
+            return all(isinstance(tool, dict) and tool.get("type") == "function" for tool in tools)
+        return True
+
+    @cached_property
+    def digest(self) -> str | None:
+        """Equal for a request and its retries. Worked out only around a crash."""
+        if self.body is None or self.kind is not RequestKind.INFERENCE:  # nothing else is ever tried or refused
+            return None
+        content = self.body
+        if boundary := re.search(r'boundary="?([^";]+)', self._content_type):  # drawn anew for each try
+            content = content.replace(b"--" + boundary[1].encode(errors="surrogateescape"), b"--")
+        elif (fields := parse_object(content)) is not None:
+            essence = {name: value for name, value in fields.items() if name not in _INCIDENTAL}
+            content = json.dumps(essence, sort_keys=True).encode()
+        digest = hashlib.sha256(self.route.encode() + b"\n")
+        digest.update(content)
+        return digest.hexdigest()

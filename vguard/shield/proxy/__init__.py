@@ -1,0 +1,1 @@
+"""The proxy's own process: it holds, replays and quarantines requests."""

@@ -1,0 +1,94 @@
+"""Who may ask, and which headers travel. Mirrors vLLM's authentication and uvicorn's trust in proxies."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Iterable
+from functools import lru_cache
+from urllib.parse import unquote
+
+from vguard.shield.config import ProxyConfig
+
+Headers = list[tuple[str, str]]
+
+_HOP_BY_HOP = frozenset(
+    {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
+)
+
+
+def route_of(raw_path: str, root_path: str) -> str:
+    """The path as vLLM's router and its key check see it."""
+    path = unquote(raw_path)
+    if root_path and (path == root_path or path.startswith(root_path + "/")):
+        return path[len(root_path) :]
+    return path
+
+
+class ApiKeys:
+    def __init__(self, config: ProxyConfig) -> None:
+        self._hashes = [_hash(key) for key in config.api_keys]
+        self._guarded = config.guarded
+
+    def accept(self, authorization: str | None) -> bool:
+        """True for every request if vLLM has no key."""
+        if not self._hashes:
+            return True
+        scheme, _, key = (authorization or "").partition(" ")
+        # The server decodes headers as UTF-8, and vLLM as Latin-1.
+        given = _hash(key.encode(errors="surrogateescape").decode("latin-1"))
+        return sum(hmac.compare_digest(given, known) for known in self._hashes) > 0 and scheme.lower() == "bearer"
+
+    def demanded(self, method: str, route: str) -> bool:
+        return method != "OPTIONS" and route.startswith(self._guarded)
+
+
+def _hash(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def end_to_end(headers: Iterable[tuple[str, str]]) -> Headers:
+    """Without those that concern one connection only."""
+    pairs = list(headers)
+    dropped = _HOP_BY_HOP.union(
+        word.strip().lower() for name, value in pairs if name.lower() == "connection" for word in value.split(",")
+    )
+    return [(name, value) for name, value in pairs if name.lower() not in dropped]
+
+
+def forwarded(headers: Headers, peer: str | None, scheme: str, trusted: str) -> Headers:
+    """Headers from which vLLM reads the address and scheme that it would have seen without the shield.
+
+    vLLM believes the shield and takes the first address, so a claim that it would have ignored must not stand there.
+    """
+    kept, claims = [], []
+    believed = _trusts(trusted, peer or "")
+    for name, value in headers:
+        lower = name.lower()
+        if lower == "x-forwarded-for":
+            claims += [part.strip() for part in value.split(",")]
+        elif lower != "x-forwarded-proto":
+            kept.append((name, value))
+        elif believed:
+            scheme = value
+    chain = [peer] if peer else []
+    if believed:
+        strangers = [index for index, claim in enumerate(claims) if not _trusts(trusted, claim[:100])]
+        chain = claims[strangers[-1] if strangers else 0 :] + chain
+    if claims and chain[: len(claims)] != claims:
+        kept.append(("X-Original-Forwarded-For", ", ".join(claims)))
+    if chain:
+        kept.append(("X-Forwarded-For", ", ".join(chain)))
+    return [*kept, ("X-Forwarded-Proto", scheme)]
+
+
+@lru_cache(maxsize=1024)
+def _trusts(trusted: str, host: str) -> bool:
+    if trusted == "*":
+        return True
+    for entry in filter(None, map(str.strip, trusted.split(","))):
+        try:
+            if entry == host or ipaddress.ip_address(host) in ipaddress.ip_network(entry):
+                return True
+        except ValueError:
+            continue
+    return False

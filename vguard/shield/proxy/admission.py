@@ -1,0 +1,155 @@
+"""Where requests wait, and where it is decided whether vLLM has died."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from vguard.shield.config import COUNTS, Blame, ShieldLimits
+from vguard.shield.protocol import errors
+from vguard.shield.protocol.errors import DeathSign, ShieldError
+from vguard.shield.protocol.requests import ClientRequest, RequestKind
+from vguard.shield.proxy.quarantine import Quarantine, RequestOutcome
+from vguard.shield.proxy.upstream import Upstream
+
+_PROBE_INTERVAL = 0.25
+
+
+class Admission:
+    def __init__(self, limits: ShieldLimits, banned: dict[str, float]) -> None:
+        self.counts = dict.fromkeys(COUNTS, 0)
+        self.quarantine = Quarantine(limits, banned)
+        self.stopping = False
+        self._upstream: Upstream | None = None
+        self._doubted = False  # /health has failed, and the supervisor has not spoken yet
+        self._waiting: dict[ClientRequest, asyncio.Future[Upstream | ShieldError]] = {}
+        self._probe: tuple[Upstream, float, asyncio.Task[bool]] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def upstream(self) -> Upstream | None:
+        """The vLLM that serves now."""
+        upstream = self._upstream
+        return None if upstream is None or upstream.gone or self._doubted or self.stopping else upstream
+
+    # What the supervisor says.
+
+    def up(self, upstream: Upstream) -> None:
+        if self._upstream:
+            self._upstream.gone = True
+            self._spawn(self._upstream.close())
+        self._upstream, self._doubted = upstream, False
+        self.quarantine.opened(time.monotonic())
+        self._let_through()
+
+    def down(self) -> None:
+        if self._upstream:
+            self._upstream.gone = True
+        self.quarantine.closed(time.monotonic())
+
+    def crashed(self, incident: str, traceback: str | None) -> Blame | None:
+        self.down()
+        blame = self.quarantine.crashed(incident, traceback, time.monotonic())
+        for job in list(self._waiting):
+            if failure := self._refusal(job):
+                self._waiting.pop(job).set_result(failure)
+        return blame
+
+    def stop(self) -> None:
+        self.stopping = True
+        while self._waiting:
+            self._waiting.popitem()[1].set_result(errors.unavailable("the server is stopping"))
+
+    # What requests ask.
+
+    def enter(self, job: ClientRequest) -> "asyncio.Future[Upstream | ShieldError]":
+        """The future is done at once if there is no need to wait. `leave` must follow, and it is never cancelled."""
+        turn: asyncio.Future[Upstream | ShieldError] = asyncio.get_running_loop().create_future()
+        upstream = self.upstream
+        if failure := self._refusal(job):
+            turn.set_result(failure)
+        elif upstream and job.kind is not RequestKind.INFERENCE:
+            self.quarantine.accompany(job, time.monotonic())
+            turn.set_result(upstream)
+        # Whoever waits while vLLM serves waits for a trial. If overtaken, a suspect would never get to run alone.
+        elif upstream and not self._waiting and self.quarantine.admit((job,), time.monotonic()):
+            turn.set_result(upstream)
+        else:
+            self._waiting[job] = turn
+        if upstream:
+            self._time_trial()
+        return turn
+
+    def leave(self, job: ClientRequest, outcome: RequestOutcome) -> None:
+        was_waiting = self._waiting.pop(job, None) is not None
+        self.quarantine.ended(job, outcome, time.monotonic())
+        if self._waiting and job.may_crash and not (was_waiting and self.quarantine.is_busy):
+            self._let_through()
+
+    async def has_died(self, upstream: Upstream, sign: DeathSign) -> bool:
+        """Whether the request that met this sign should wait for another engine."""
+        asked_at = time.monotonic()
+        while not self.stopping:
+            if upstream.gone or self._doubted:
+                return True
+            if not await self._is_healthy(upstream, asked_at):
+                if not (upstream.gone or self._doubted):
+                    self._doubted = True
+                    self.quarantine.closed(asked_at)
+                    self._spawn(self._await_recovery(upstream))
+            elif time.monotonic() - asked_at >= sign.value:
+                return upstream.gone and not self.stopping
+            else:
+                await asyncio.sleep(_PROBE_INTERVAL)
+        return False
+
+    def _refusal(self, job: ClientRequest) -> ShieldError | None:
+        if job.kind is RequestKind.INFERENCE and self.quarantine.is_banned(job, time.monotonic()):
+            self.counts["quarantined"] += 1
+            return errors.quarantined(job.digest or "")
+        return errors.unavailable("the server is stopping") if self.stopping else None
+
+    def _let_through(self) -> None:
+        upstream = self.upstream
+        if upstream is None:
+            return
+        inference = [job for job in self._waiting if job.kind is RequestKind.INFERENCE]
+        chosen = set(self.quarantine.admit(inference, time.monotonic()))
+        for job in [job for job in self._waiting if job in chosen or job.kind is not RequestKind.INFERENCE]:
+            self.quarantine.accompany(job, time.monotonic())
+            self._waiting.pop(job).set_result(upstream)
+        self._time_trial()
+
+    def _time_trial(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if (ends_at := self.quarantine.trial_ends_at) is not None:
+            self._timer = asyncio.get_running_loop().call_later(ends_at - time.monotonic() + 0.01, self._let_through)
+
+    async def _is_healthy(self, upstream: Upstream, since: float) -> bool:
+        """A thousand requests that fail together share one probe, but none relies on a probe older than its sign."""
+        while not upstream.gone:
+            if self._probe is None or self._probe[2].done():
+                self._probe = (upstream, time.monotonic(), asyncio.create_task(upstream.is_healthy()))
+            asked, started_at, task = self._probe
+            await asyncio.wait([task])
+            if asked is upstream and started_at >= since and not upstream.gone:
+                return task.result()
+        return False
+
+    async def _await_recovery(self, upstream: Upstream) -> None:
+        """/health also fails for a while on a vLLM that lives, as it does during elastic scaling."""
+        while not upstream.gone:
+            await asyncio.sleep(2 * _PROBE_INTERVAL)
+            if await self._is_healthy(upstream, time.monotonic()):
+                self._doubted = False
+                self.quarantine.reopened()
+                self._let_through()
+                return
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,140 @@
+"""The client's side of one request: its body coming in, and the answer going out."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+
+from vguard.shield.config import ProxyConfig
+from vguard.shield.protocol.errors import ShieldError
+from vguard.shield.proxy import access
+from vguard.shield.proxy.upstream import READ_BYTES
+
+
+class ClientGone(Exception):
+    """Kept apart from the connection errors that speak of vLLM."""
+
+
+@dataclass
+class RequestBudget:
+    """What is still free for requests that are kept."""
+
+    places: int
+    size: int
+
+
+class Client:
+    def __init__(self, request: web.BaseRequest, route: str, config: ProxyConfig, room: RequestBudget) -> None:
+        self.request = request
+        self.route = route
+        self.room = room
+        self.headers = access.forwarded(
+            access.end_to_end(request.headers.items()), request.remote or None, request.scheme, config.trusted_proxies
+        )
+        self.body: bytes | None = None if request.body_exists else b""  # once all of it is kept
+        self.spent = False  # some of the body has gone to vLLM and was not kept
+        self.upload_failed = False
+        self.response: web.StreamResponse | None = None  # once its status has been sent
+        self._limits = config.limits
+        self._beginning = bytearray()
+        self._taken = 0
+        self._invited = False
+
+    def take(self, size: int) -> bool:
+        if size > self.room.size:
+            return False
+        self.room.size -= size
+        self._taken += size
+        return True
+
+    def release(self) -> None:
+        self.room.size += self._taken
+        self._taken = 0
+
+    async def keep_body(self) -> None:
+        """Reads the body if the limits allow. If they do not, `body` stays None and `upload` can still pass it on."""
+        if self.body is not None or self.spent or self._beginning:
+            return
+        if (self.request.content_length or 0) > min(self._limits.body_bytes, self.room.size):
+            return
+        while data := await self._read():
+            self._beginning += data
+            if len(self._beginning) > self._limits.body_bytes or not self.take(len(data)):
+                return
+        self.body, self._beginning = bytes(self._beginning), bytearray()
+
+    async def upload(self) -> AsyncIterator[bytes]:
+        self.spent = True
+        beginning, self._beginning = self._beginning, bytearray()
+        async for data in in_slices(beginning):
+            yield data
+        del beginning
+        self.release()
+        while data := await self._read():
+            yield data
+
+    async def _read(self) -> bytes:
+        request = self.request
+        timer = None
+        try:
+            if not self._invited and request.headers.get("Expect", "").lower() == "100-continue":
+                self._invited = True
+                if request.transport and request.version >= aiohttp.HttpVersion11:
+                    request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if not request.content.is_eof():
+                timer = asyncio.get_running_loop().call_later(self._limits.stall_seconds, self.drop)
+            return await request.content.readany()
+        except Exception as error:  # a reset, or a body that is not valid HTTP
+            self.upload_failed = True
+            raise ClientGone from error
+        finally:
+            if timer:
+                timer.cancel()
+
+    def drop(self) -> None:
+        if self.request.transport:
+            self.request.transport.abort()
+
+    async def begin(self, answer: aiohttp.ClientResponse, *, same_length: bool = True) -> None:
+        """Sends vLLM's status and headers, unless those of an earlier answer have been sent."""
+        if self.response is not None:
+            return
+        headers = access.end_to_end(answer.headers.items())
+        self.response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=headers)
+        if not same_length:
+            self.response.content_length = None
+        if self.request.version < aiohttp.HttpVersion11 and self.response.content_length is None:
+            self.response.force_close()  # nothing else tells such a client that the body has ended
+        try:
+            await self.response.prepare(self.request)
+        except ConnectionError as error:
+            raise ClientGone from error
+
+    async def write(self, data: bytes) -> None:
+        assert self.response is not None
+        try:
+            await self.response.write(data)
+        except ConnectionError as error:
+            raise ClientGone from error
+
+    async def fail(self, failure: ShieldError) -> web.StreamResponse:
+        if self.response is None:
+            return failure_response(failure, self._limits.retry_after_seconds)
+        if self.response.content_type == "text/event-stream" and self.response.content_length is None:
+            await self.write(failure.event(self.route))
+        else:
+            self.drop()  # the only way left to say that the body is incomplete
+        return self.response
+
+
+def failure_response(failure: ShieldError, retry_after: int) -> web.Response:
+    headers = {"Retry-After": str(retry_after)} if failure.status == 503 else {}
+    return web.Response(status=failure.status, body=failure.body(), content_type="application/json", headers=headers)
+
+
+async def in_slices(data: bytes | bytearray) -> AsyncIterator[bytes]:
+    """Written at once, a large body would be copied whole into the connection's buffer."""
+    for start in range(0, len(data), READ_BYTES):
+        yield bytes(data[start : start + READ_BYTES])

@@ -1,0 +1,297 @@
+"""One HTTP request, carried across as many of vLLM's deaths as it can be."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from vguard.shield.config import ShieldLimits
+from vguard.shield.protocol import errors
+from vguard.shield.protocol.errors import DeathSign, ShieldError
+from vguard.shield.protocol.requests import CHAT, COMPLETIONS, ClientRequest, RequestKind, parse_object
+from vguard.shield.proxy import access
+from vguard.shield.proxy.admission import Admission
+from vguard.shield.proxy.client import Client, ClientGone, in_slices
+from vguard.shield.proxy.quarantine import RequestOutcome
+from vguard.shield.proxy.upstream import READ_BYTES, Upstream
+from vguard.shield.streams.eligibility import ResumePlan, recipe_for, with_token_ids
+from vguard.shield.streams.stream import Stream
+from vguard.shield.streams.transcript import Transcript, UpstreamRequest
+
+_BUFFERED_ANSWER = 256 * 2**10  # up to here, an answer is passed on only when it is whole
+_ASK_TIMEOUT = aiohttp.ClientTimeout(total=60)
+BROKEN = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
+
+
+class CutByCrash(Exception):
+    """The engine has died under this request."""
+
+
+class Exchange:
+    def __init__(self, client: Client, kind: RequestKind, admission: Admission, limits: ShieldLimits) -> None:
+        self.client = client
+        self._kind = kind
+        self._admission = admission
+        self._limits = limits
+        self._hold_seconds_left = limits.hold_seconds
+        self._counted: set[str] = set()
+        self._stream: Stream | None = None
+        self._reached = False  # vLLM may have had the request
+        self._broke = False
+        self._only_status = False  # a stream's 200 went out before a cut, and no event
+        self._outcome = RequestOutcome.UNSENT
+
+    async def run(self) -> web.StreamResponse:
+        try:
+            for _ in range(self._limits.sends):
+                if (response := await self._try_once()) is not None:
+                    return response
+            raise errors.unavailable("vLLM has failed too often during this request")
+        except ShieldError as failure:
+            return await self.client.fail(failure)
+
+    async def _try_once(self) -> web.StreamResponse | None:
+        job, upstream = await self._await_turn()
+        self._outcome = RequestOutcome.LEFT
+        try:
+            try:
+                return await self.send(upstream)
+            except aiohttp.ClientConnectorError:
+                self._outcome = RequestOutcome.UNSENT
+                if not await self._admission.has_died(upstream, DeathSign.FAINT):
+                    await asyncio.sleep(0.25)  # its queue of connections is full
+                return None
+            except CutByCrash:
+                self._outcome = RequestOutcome.CUT
+            except BROKEN as error:
+                if self.client.upload_failed:
+                    raise ClientGone from error
+                if self._outcome is RequestOutcome.SERVED and self.client.response is not None:
+                    return self.client.response
+                # One break proves little, since vLLM closes idle connections. A second gets a closer look.
+                died = await self._admission.has_died(upstream, DeathSign.STRONG if self._broke else DeathSign.FAINT)
+                self._outcome = RequestOutcome.CUT if died else RequestOutcome.LEFT
+                if self._broke and not died:
+                    raise errors.hung_up() from None
+                self._broke = not died
+            self._reached = True
+            return await self._after_cut(job)
+        finally:
+            self._admission.leave(job, self._outcome)
+
+    async def _after_cut(self, job: ClientRequest) -> web.StreamResponse | None:
+        """None if the request is to be sent again."""
+        stream, response = self._stream, self.client.response
+        if stream and stream.seen and response is not None:
+            stream.cut()
+            if stream.transcript and (ending := stream.transcript.ending()):
+                await self.client.write(ending)
+                return response
+            if reason := stream.obstacle():
+                raise errors.interrupted(reason)
+        elif not job.replayable or (response is not None and stream is None and not self._only_status):
+            raise errors.outcome_unknown()
+        else:
+            self._stream, self._only_status = None, response is not None
+        return None
+
+    async def _await_turn(self) -> tuple[ClientRequest, Upstream]:
+        client, admission = self.client, self._admission
+        if admission.upstream is None and not self._reached:
+            self._check_place()  # before the body is read, so that a flood costs little
+        if self._kind in (RequestKind.INFERENCE, RequestKind.LOOKUP) or admission.upstream is None:
+            await client.keep_body()
+        job = self.job()
+        turn = admission.enter(job)
+        try:
+            if not turn.done():
+                await self._wait(turn)
+        except BaseException:
+            admission.leave(job, RequestOutcome.UNSENT)
+            raise
+        result = turn.result()
+        if isinstance(result, ShieldError):
+            raise result
+        return job, result
+
+    def job(self) -> ClientRequest:
+        client = self.client
+        return ClientRequest(self._kind, client.route, client.body, client.request.headers.get("Content-Type", ""))
+
+    def _check_place(self) -> None:
+        if self._kind is RequestKind.PROBE:
+            raise errors.unavailable("vLLM is not serving")
+        if self.client.room.places <= 0:
+            raise errors.unavailable("vLLM is not serving, and too many requests are waiting for it")
+
+    async def _wait(self, turn: "asyncio.Future[Upstream | ShieldError]") -> None:
+        client = self.client
+        # A request that vLLM had accepted is not turned away for lack of a place.
+        places = 0 if self._reached else 1
+        if places:
+            self._check_place()
+            if client.body is None or not client.take(sum(len(name) + len(value) for name, value in client.headers)):
+                raise errors.unavailable("vLLM is not serving, and there is no room to hold a request of this size")
+            self._count("held")
+        deadline = time.monotonic() + self._hold_seconds_left
+        client.room.places -= places
+        try:
+            while not turn.done():
+                self._hold_seconds_left = deadline - time.monotonic()
+                if self._hold_seconds_left <= 0:
+                    raise errors.unavailable("vLLM has not come back in time")
+                if client.response is None:
+                    await asyncio.wait([turn], timeout=self._hold_seconds_left)
+                else:
+                    await client.write(b": keep-alive\n\n")
+                    await asyncio.wait([turn], timeout=min(self._hold_seconds_left, self._limits.keep_alive_seconds))
+        finally:
+            self._hold_seconds_left = deadline - time.monotonic()
+            client.room.places += places
+
+    def _count(self, name: str) -> None:
+        if name not in self._counted:
+            self._counted.add(name)
+            self._admission.counts[name] += 1
+
+    async def send(self, upstream: Upstream) -> web.StreamResponse:
+        """Sends the request once, and passes the answer on."""
+        client, request = self.client, self.client.request
+        body, recipe = client.body, self._recipe(upstream)
+        url = upstream.url(request.rel_url.raw_path, request.rel_url.raw_query_string)
+        ask = None
+        if self._stream and self._stream.transcript:
+            ask = await self._plan(upstream, self._stream.transcript)
+            self._count("continued")
+        elif self._reached:
+            self._count("replayed")
+        if ask:
+            url, body = upstream.url(ask.path), json.dumps(ask.fields).encode()
+        elif body and isinstance(recipe, ResumePlan) and recipe.needs_ids_added:
+            body = with_token_ids(body)
+        # A large body may be answered half way. Older aiohttp then reuses a connection that still owes the rest.
+        small = body is not None and len(body) <= READ_BYTES
+        reuse = small and self._kind in (RequestKind.INFERENCE, RequestKind.LOOKUP) and not self._broke
+        data: Any = client.upload() if body is None else (body or None) if small else in_slices(body)
+        headers = self._headers(body) if body else client.headers
+        del body
+        answer = await (upstream.pooled if reuse else upstream.fresh).request(
+            request.method, url, headers=headers, data=data, allow_redirects=False
+        )
+        try:
+            events = answer.status == 200 and answer.content_type == "text/event-stream"
+            if events and self._kind is RequestKind.INFERENCE and "Content-Encoding" not in answer.headers:
+                self._stream = self._stream or Stream(recipe, client.body or b"")
+                return await self._pass_events(upstream, answer, self._stream)
+            return await self._pass_body(upstream, answer)
+        finally:
+            answer.release()  # closes the connection if the answer is unfinished, which makes vLLM drop the request
+
+    def _recipe(self, upstream: Upstream) -> ResumePlan | str:
+        if self._kind is not RequestKind.INFERENCE or self.client.body is None:
+            return "its request was too large to keep"
+        return recipe_for(self.client.route, self.client.body, upstream.traits)
+
+    def _headers(self, body: bytes) -> access.Headers:
+        others = [(name, value) for name, value in self.client.headers if name.lower() != "content-length"]
+        return [*others, ("Content-Length", str(len(body)))]
+
+    async def _plan(self, upstream: Upstream, transcript: Transcript) -> UpstreamRequest | None:
+        """Asks the transcript's questions with the client's own headers, and so with its key."""
+        planner, reply = transcript.resume(), None
+        while True:
+            try:
+                ask = planner.send(reply)
+            except StopIteration as end:
+                final: UpstreamRequest | None = end.value
+                return final
+            body = json.dumps(ask.fields).encode() if ask.fields else b""
+            headers = [pair for pair in self._headers(body) if pair[0].lower() != "accept-encoding"]
+            async with upstream.fresh.request(
+                "POST" if body else "GET",
+                upstream.url(ask.path),
+                headers=headers,
+                data=body or None,
+                allow_redirects=False,
+                timeout=_ASK_TIMEOUT,
+            ) as answer:
+                content = await answer.read()
+            await self._judge(upstream, errors.sign_in_answer(answer.status, content))
+            reply = parse_object(content) if answer.status == 200 else None
+
+    async def _judge(self, upstream: Upstream, sign: DeathSign | None) -> None:
+        if sign is not None and await self._admission.has_died(upstream, sign):
+            raise CutByCrash
+
+    async def _pass_body(self, upstream: Upstream, answer: aiohttp.ClientResponse) -> web.StreamResponse:
+        client, content = self.client, answer.content
+        beginning = b""
+        if self._kind is RequestKind.INFERENCE or (
+            self._kind is RequestKind.LOOKUP and answer.content_type == "application/json"
+        ):
+            while len(beginning) < _BUFFERED_ANSWER and not content.at_eof():
+                beginning += await content.readany()
+            await self._judge(upstream, errors.sign_in_answer(answer.status, beginning))
+        outcome = RequestOutcome.SERVED if answer.status == 200 else RequestOutcome.REJECTED
+        if client.response is not None:  # a stream was under way
+            self._outcome = RequestOutcome.REJECTED
+            error = (parse_object(beginning) or {}).get("error")
+            detail = f" ({error['message']})" if isinstance(error, dict) and "message" in error else ""
+            raise errors.interrupted(f"after its restart, vLLM answered {answer.status}{detail}")
+        if beginning and content.at_eof():  # status, headers and body in one write
+            self._outcome = outcome
+            headers = access.end_to_end(answer.headers.items())
+            return web.Response(status=answer.status, reason=answer.reason, headers=headers, body=beginning)
+        await client.begin(answer)
+        await client.write(beginning)
+        del beginning
+        while data := await content.readany():
+            await client.write(data)
+        self._outcome = outcome
+        assert client.response is not None
+        return client.response
+
+    async def _pass_events(
+        self, upstream: Upstream, answer: aiohttp.ClientResponse, stream: Stream
+    ) -> web.StreamResponse:
+        client, outcome = self.client, RequestOutcome.SERVED
+        data = await self._first_bytes(answer)
+        while data:
+            await self._emit(answer, stream.feed(data), stream, outcome)
+            if stream.sign is not None:
+                await self._judge(upstream, stream.sign)
+                outcome = RequestOutcome.REJECTED
+                await self._emit(answer, stream.release(), stream, outcome)
+            if stream.transcript and stream.transcript.closed:
+                break
+            data = await answer.content.readany()
+        if not stream.done and outcome is RequestOutcome.SERVED and client.route in (COMPLETIONS, CHAT):
+            await self._judge(upstream, DeathSign.LIKELY)
+        self._outcome = outcome
+        await client.begin(answer, same_length=False)
+        await client.write(stream.rest())
+        assert client.response is not None
+        return client.response
+
+    async def _emit(self, answer: aiohttp.ClientResponse, data: bytes, stream: Stream, outcome: RequestOutcome) -> None:
+        if stream.done:  # clients hang up as soon as they have read this
+            self._outcome = outcome
+        if data:
+            await self.client.begin(answer, same_length=False)
+            await self.client.write(data)
+
+    async def _first_bytes(self, answer: aiohttp.ClientResponse) -> bytes:
+        """vLLM sends 200 before the engine has seen the request. While that is kept back, a true status can follow."""
+        if data := answer.content.read_nowait():
+            return data
+        reading = asyncio.ensure_future(answer.content.readany())
+        try:
+            await asyncio.wait([reading], timeout=self._limits.keep_alive_seconds)
+            if not reading.done():
+                await self.client.begin(answer, same_length=False)
+            return await reading
+        finally:
+            reading.cancel()

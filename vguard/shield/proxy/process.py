@@ -1,0 +1,151 @@
+"""The proxy's process: `python -m vguard.shield.proxy.process LISTENER CONTROL`, both file descriptors.
+
+It talks with the supervisor over CONTROL in lines of JSON, and lives exactly as long as that is open.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any
+
+from vguard.shield.config import ProxyConfig, ServerTraits
+
+MAX_LINE = 2**20
+FLUSH_SECONDS = 2.0
+
+
+class _FaultReporter(logging.Handler):
+    """Tells the supervisor of faults: where they were raised, but not their text, which may quote a request."""
+
+    def __init__(self, tell: Callable[..., None]) -> None:
+        super().__init__(logging.WARNING)
+        self._tell = tell
+        self._said: dict[str, float] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        ours = record.name.startswith("vguard")
+        if error is None and not ours:
+            return
+        if isinstance(error, OSError) and not ours:  # clients that reset connections or fail handshakes
+            if type(error) is not OSError:
+                return
+            text = f"a connection failed: {error.strerror}"
+        else:
+            text = str(record.msg) if ours else "a task failed"
+            if error is not None:
+                frames = traceback.extract_tb(error.__traceback__)[-1:]
+                places = "".join(f" at {os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames)
+                text += f": {type(error).__name__}{places}"
+        if time.monotonic() >= self._said.get(text, 0):
+            self._said[text] = time.monotonic() + 600
+            self._tell("trouble", text=text)
+
+
+async def _serve(listener: socket.socket, control: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=control, limit=MAX_LINE)
+
+    def tell(kind: str, **fields: Any) -> None:
+        writer.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+    logging.getLogger().addHandler(_FaultReporter(tell))
+    first = json.loads(await reader.readline())
+    config = ProxyConfig.from_json(first["config"])
+    threading.Thread(target=_end_with_supervisor, args=(control.dup(), config.leftovers), daemon=True).start()
+    try:
+        from vguard.shield.proxy.admission import Admission
+        from vguard.shield.proxy.server import Proxy
+        from vguard.shield.proxy.upstream import Upstream
+
+        admission = Admission(config.limits, first["banned"])
+        proxy = Proxy(config, admission)
+    except Exception as error:
+        tell("unfit", text=f"{type(error).__name__}: {error}")
+        await writer.drain()
+        return
+
+    def obey(order: dict[str, Any]) -> None:
+        if order["kind"] == "up":
+            proxy.refresh_tls()  # each start of vLLM would have read the files anew
+            admission.up(Upstream(order["address"], ServerTraits(**order["traits"]), config.upstream_idle_seconds))
+        elif order["kind"] == "down":
+            admission.down()
+        elif order["kind"] == "crashed":
+            blame = admission.crashed(order["incident"], order["traceback"])
+            tell(
+                "verdict", incident=order["incident"], blame=blame and asdict(blame), banned=admission.quarantine.banned
+            )
+        else:
+            admission.stop()
+
+    async def beat() -> None:
+        for turn in itertools.count():
+            # While the supervisor is stopped nothing is read, and beats must not pile up.
+            if not writer.transport.get_write_buffer_size():
+                tell("beat", counts=admission.counts)
+            if turn % 4 == 0:
+                proxy.tidy()
+            await asyncio.sleep(0.25)
+
+    async def take_orders() -> None:
+        while line := await reader.readline():
+            order = json.loads(line)
+            obey(order)
+            if order["kind"] == "close":
+                deadline = time.monotonic() + FLUSH_SECONDS
+                while not proxy.is_idle and time.monotonic() < deadline:
+                    await asyncio.sleep(0.02)
+                tell("beat", counts=admission.counts)
+                return
+        remove(config.leftovers)
+
+    obey(first["state"])  # before the first request, which would be told that a healthy vLLM is down
+    await proxy.listen(listener)
+    done, _ = await asyncio.wait(map(asyncio.create_task, (beat(), take_orders())), return_when="FIRST_COMPLETED")
+    if error_in_task := done.pop().exception():
+        logging.getLogger("vguard.shield").error("it cannot go on", exc_info=error_in_task)
+
+
+def _end_with_supervisor(control: socket.socket, leftovers: Iterable[str]) -> None:
+    """In a thread, so that it works even if the loop is stuck."""
+    poller = select.poll()
+    poller.register(control, select.POLLHUP)
+    poller.poll()
+    remove(leftovers)
+    os._exit(0)
+
+
+def remove(paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            (os.rmdir if os.path.isdir(path) else os.unlink)(path)
+
+
+def main() -> None:
+    # A service manager may signal every process. The shield has to outlast vLLM's drain, and the supervisor ends it.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    listener, control = (socket.socket(fileno=int(word)) for word in sys.argv[1:3])
+    # Not asyncio.run: its tidy shutdown waits for every client.
+    asyncio.new_event_loop().run_until_complete(_serve(listener, control))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

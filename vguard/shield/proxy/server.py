@@ -1,0 +1,149 @@
+"""The HTTP server on the user's port."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from vguard.shield import tls
+from vguard.shield.config import ProxyConfig
+from vguard.shield.protocol.errors import ShieldError
+from vguard.shield.protocol.requests import kind_of
+from vguard.shield.proxy import access
+from vguard.shield.proxy.admission import Admission
+from vguard.shield.proxy.client import Client, ClientGone, RequestBudget
+from vguard.shield.proxy.exchange import Exchange
+from vguard.shield.proxy.upstream import MAX_HEADER_BYTES, READ_BYTES
+from vguard.shield.proxy.websocket import WebSocketExchange, is_websocket
+from vguard.shield.sockets import BACKLOG
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Connection:
+    transport: asyncio.Transport
+    busy: bool = False
+    unwritten: int = 0
+    since: float = 0.0  # when either of those last changed
+
+
+class Proxy:
+    def __init__(self, config: ProxyConfig, admission: Admission) -> None:
+        self._config = config
+        self._admission = admission
+        self._keys = access.ApiKeys(config)
+        limits = config.limits
+        self._room = RequestBudget(limits.hold_count, limits.kept_bytes)
+        # Some routes need no key. Those who have none must not be able to fill the room of those who do.
+        self._keyless_room = RequestBudget(limits.hold_count // 10, limits.kept_bytes // 10)
+        self._connections: dict[web.RequestHandler, _Connection] = {}
+        self._context = tls.server_context(config.tls) if config.tls else None
+        self._tls_stamp = self._stamp()
+        quiet = logging.getLogger("vguard.shield.http")  # aiohttp logs malformed requests, and quotes them
+        quiet.disabled = True
+        self._server = web.Server(
+            self._handle,
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            logger=quiet,
+            keepalive_timeout=limits.idle_seconds,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            read_bufsize=READ_BYTES,
+        )
+
+    async def listen(self, listener: socket.socket) -> None:
+        await asyncio.get_running_loop().create_server(self._server, sock=listener, ssl=self._context, backlog=BACKLOG)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        route = access.route_of(request.rel_url.raw_path, self._config.root_path)
+        has_key = self._keys.accept(request.headers.get("Authorization"))
+        if not has_key and self._keys.demanded(request.method, route):
+            return web.Response(status=401, body=b'{"error":"Unauthorized"}', content_type="application/json")
+        if not route.startswith("/") and route:
+            return web.Response(status=400, text="Invalid request target")
+        client = Client(request, route, self._config, self._room if has_key else self._keyless_room)
+        exchange = WebSocketExchange if is_websocket(request) else Exchange
+        connection = self._connection(request.protocol)
+        if connection:
+            connection.busy = True
+        try:
+            try:
+                return await exchange(
+                    client, kind_of(request.method, route), self._admission, self._config.limits
+                ).run()
+            except ClientGone:
+                raise
+            except Exception:
+                log.exception("a request failed")
+                return await client.fail(ShieldError(502, "shield_error", "the shield failed to pass this request on."))
+        except ClientGone:
+            client.drop()
+            return web.Response(status=400) if client.response is None else client.response
+        finally:
+            client.release()
+            if connection:
+                connection.busy, connection.since = False, time.monotonic()
+
+    def _connection(self, handler: web.RequestHandler) -> _Connection | None:
+        if handler not in self._connections and handler.transport:
+            self._connections[handler] = _Connection(handler.transport, since=time.monotonic())
+        return self._connections.get(handler)
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(each.busy or _unwritten(each.transport) for each in self._connections.values())
+
+    def tidy(self) -> None:
+        """About once a second: drops clients that do not read or do not ask, and takes up new certificates."""
+        now, limits = time.monotonic(), self._config.limits
+        for handler in self._server.connections:
+            self._connection(handler)
+        for handler, connection in list(self._connections.items()):
+            unwritten = _unwritten(connection.transport)
+            if unwritten != connection.unwritten:
+                connection.unwritten, connection.since = unwritten, now
+            if unwritten:
+                expired = now - connection.since > limits.stall_seconds
+            else:
+                expired = not connection.busy and now - connection.since > limits.idle_seconds + 1
+            if expired:
+                connection.transport.abort()
+            if expired or (handler.transport is None and not unwritten):
+                del self._connections[handler]
+        if self._config.tls and self._config.tls.refresh:
+            self.refresh_tls()
+
+    def _stamp(self) -> list[tuple[int, int]] | None:
+        files = self._config.tls
+        if files is None:
+            return None
+        try:
+            found = [os.stat(path) for path in (files.certfile, files.keyfile, files.ca_certs) if path]
+        except OSError:
+            return None
+        return [(each.st_ino, each.st_mtime_ns) for each in found]
+
+    def refresh_tls(self) -> None:
+        stamp = self._stamp()
+        if stamp is None or stamp == self._tls_stamp or not (self._context and self._config.tls):
+            return
+        self._tls_stamp = stamp
+        try:
+            tls.server_context(self._config.tls)  # a failed load would spoil the context in use
+            tls.load_files(self._context, self._config.tls)
+        except OSError:
+            log.warning("the new TLS files cannot be loaded, so the old ones stay in use")
+
+
+def _unwritten(transport: asyncio.Transport) -> int:
+    try:
+        return transport.get_write_buffer_size()
+    except (AttributeError, TypeError):  # a closed transport has let go of its buffer
+        return 0

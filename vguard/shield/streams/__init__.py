@@ -1,0 +1,1 @@
+"""Resuming a stream that a crash has cut."""

@@ -1,0 +1,1 @@
+"""Look at a running vLLM, and report what the judges in `policy` make of it."""
