@@ -74,7 +74,7 @@ async def both_ways(command: Callable[[str], list[str]]) -> AsyncIterator[tuple[
     urls = {"direct": "http://localhost", "shield": f"http://127.0.0.1:{listener.getsockname()[1]}"}
     sessions = {"direct": aiohttp.ClientSession(connector=aiohttp.UnixConnector(path, keepalive_timeout=2))}
     sessions["shield"] = aiohttp.ClientSession()
-    shield = ProxyLink(listener, ProxyConfig(), path, print)
+    shield = ProxyLink(listener, ProxyConfig(), path)
     server = subprocess.Popen(
         command(path), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
     )

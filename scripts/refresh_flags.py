@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Brings vguard/launch/flags.json up to a new vLLM release.
+"""Brings vguard/releases/flags.json up to a new vLLM release.
 
 Run it with the Python of an environment that has that release:
 

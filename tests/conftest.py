@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.nvml import nvml, nvml_library  # noqa: F401
 from tests.standin.install import StandIn
+from tests.support import console_lines
 from tests.support.guard import Guard
 from tests.support.real import RealVllm
 
@@ -19,6 +20,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("real") or item.get_closest_marker("install"):
             item.add_marker(pytest.mark.timeout(1200))
+
+
+@pytest.fixture
+def said():
+    """vguard's own lines, from code that runs in the test's process."""
+    lines = []
+    with console_lines(lines):
+        yield lines
 
 
 @pytest.fixture

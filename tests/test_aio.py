@@ -9,9 +9,7 @@ from vguard.aio import BackgroundJobs
 
 
 @pytest.mark.parametrize("then", ["goes on", "fails"])
-def test_a_job_that_loses_its_cancellation_still_ends(then):
-    warnings = []
-
+def test_a_job_that_loses_its_cancellation_still_ends(then, said):
     async def run():
         begun = asyncio.get_running_loop().create_future()
 
@@ -23,7 +21,7 @@ def test_a_job_that_loses_its_cancellation_still_ends(then):
                 raise RuntimeError("the client has been closed")
             await asyncio.Event().wait()
 
-        jobs = BackgroundJobs(warnings.append)
+        jobs = BackgroundJobs()
         jobs.start("watching", job, again=True)
         task = await begun
         jobs.cancel()
@@ -31,4 +29,4 @@ def test_a_job_that_loses_its_cancellation_still_ends(then):
         return task.done()
 
     assert asyncio.run(run())
-    assert warnings == []
+    assert said == []

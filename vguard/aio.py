@@ -1,11 +1,14 @@
 """Blocking calls, kept off the loop."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -41,8 +44,7 @@ def _cancel(task: "asyncio.Task[None]") -> None:
 
 
 class BackgroundJobs:
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
+    def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, name: str, job: Callable[[], Coroutine[Any, Any, None]], *, again: bool = False) -> None:
@@ -63,7 +65,7 @@ class BackgroundJobs:
             except Exception as error:
                 if asyncio.current_task() not in self._tasks:  # cancelled, and what it worked on is gone
                     return None
-                self._warn(f"{name} failed, which does not stop vLLM: {error!r}")
+                log.warning(f"{name} failed, which does not stop vLLM: {error!r}")
             if not again:
                 return None
             await asyncio.sleep(pause)

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import itertools
+import logging
 import lzma
 import re
 import sys
@@ -13,6 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from vguard.core.exits import Refusal
+
+log = logging.getLogger(__name__)
 
 _CHUNK = 2**18
 _SNIFF = 4096
@@ -36,17 +39,17 @@ _NOT_LOGS = (
 _CONTROLS = bytes(set(range(1, 32)) - set(b"\a\b\t\n\f\r\x1b"))
 
 
-def read_log(path: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+def read_log(path: str) -> Iterator[bytes]:
     """Chunks of the log at `path`; `-` is standard input. Reads once, so a pipe will do."""
     name = "standard input" if path == "-" else path
     try:
         if path != "-":
             with open(path, "rb") as file:
-                yield from _text(_unpacked(file, name, warn), name, warn)
+                yield from _text(_unpacked(file, name), name)
         elif sys.stdin is None:
             raise Refusal("standard input is closed. Name a file, or pipe a log in.")
         else:
-            yield from _text(_unpacked(sys.stdin.buffer, name, warn), name, warn)
+            yield from _text(_unpacked(sys.stdin.buffer, name), name)
     except OSError as error:
         raise Refusal(f"cannot read {name}: {error.strerror or error}. Name a readable log file, or `-`.") from error
 
@@ -67,7 +70,7 @@ class _Rewound(io.RawIOBase):
         return len(data)
 
 
-def _unpacked(file: BinaryIO, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+def _unpacked(file: BinaryIO, name: str) -> Iterator[bytes]:
     head = file.read(6)
     whole = io.BufferedReader(_Rewound(head, file), _CHUNK)
     opener = next((opener for magic, opener in _PACKED if re.match(magic, head)), None)
@@ -83,15 +86,15 @@ def _unpacked(file: BinaryIO, name: str, warn: Callable[[str], None]) -> Iterato
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         if not read_any:
             raise Refusal(f"cannot unpack {name}: {error}. Copy it again.") from error
-        warn(f"{name} is cut off or damaged ({error}). Only the part before that was read.")
+        log.warning(f"{name} is cut off or damaged ({error}). Only the part before that was read.")
 
 
-def _text(chunks: Iterator[bytes], name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+def _text(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     head = b""
     while len(head) < _SNIFF and (chunk := next(chunks, b"")):
         head += chunk
     if not head:
-        warn("The log is empty. Save both of vLLM's streams: `vllm serve ... > FILE 2>&1`.")
+        log.warning("The log is empty. Save both of vLLM's streams: `vllm serve ... > FILE 2>&1`.")
     encoding = _wide_encoding(head[:_SNIFF])
     if encoding is None:
         _require_text(head[:_SNIFF], name)

@@ -230,6 +230,13 @@ class Settings:
     webhook: str | None = _option(None, _url, "URL", "off", "Gets each incident, recovery and give-up as JSON.")
     shield: bool = _option(False, _switch, None, "off", "Own the serving port and carry requests across restarts.")
     standby: bool = _option(False, _switch, None, "off", "Keep an interpreter with vLLM imported for the next start.")
+    log_level: Literal["debug", "info", "warning"] = _option(
+        "info",
+        _one_of("debug", "info", "warning"),
+        "debug|info|warning",
+        "info",
+        "Which of its own lines vguard prints. `debug` adds each probe and decision; `warning` leaves out progress.",
+    )
     json: bool = _option(False, _switch, None, "off", "Print JSON from check, explain, status and incidents.")
 
 

@@ -8,6 +8,7 @@ import lzma
 import pytest
 
 from tests.diagnosis.logs import OOM, SERVING, STARTING, as_bytes, crash, failed_start, traffic
+from tests.support import console_lines
 from vguard.core.exits import Refusal
 from vguard.logfile import read_log
 
@@ -24,9 +25,13 @@ PACKINGS = {
 }
 
 
-def read(tmp_path, data, warn=pytest.fail):
+def read(tmp_path, data, warnings=None):
+    """A warning fails the test, unless `warnings` is there to take it."""
     (tmp_path / "log").write_bytes(data)
-    return b"".join(read_log(str(tmp_path / "log"), warn))
+    with console_lines([] if warnings is None else warnings) as lines:
+        text = b"".join(read_log(str(tmp_path / "log")))
+    assert lines is warnings or lines == []
+    return text
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
@@ -36,7 +41,7 @@ def test_packing_and_encoding_are_undone(tmp_path, packing):
 
 def test_a_cut_off_archive_is_read_as_far_as_it_goes(tmp_path):
     warnings = []
-    assert read(tmp_path, gzip.compress(LOG + as_bytes(traffic(3000)))[:-2000], warnings.append).startswith(LOG)
+    assert read(tmp_path, gzip.compress(LOG + as_bytes(traffic(3000)))[:-2000], warnings).startswith(LOG)
     assert "cut off" in warnings[0]
 
 

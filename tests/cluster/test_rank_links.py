@@ -186,9 +186,9 @@ def test_the_tether_outlasts_a_closed_connection_but_not_a_closed_store():
 
 
 @pytest.mark.parametrize(("rendezvous", "whom"), [(FOLLOWER, "the leading rank"), (LEADER, "the other ranks")])
-def test_a_rank_says_whom_it_waits_for_and_whom_it_has_joined(rendezvous, whom):
-    lines, now = [], 0
-    watch = WatchContext(None, None, None, Observations(), lambda: now, lines.append, None, None)
+def test_a_rank_says_whom_it_waits_for_and_whom_it_has_joined(rendezvous, whom, said):
+    lines, now = said, 0
+    watch = WatchContext(None, None, None, Observations(), lambda: now, None, None)
     announcer = RankAnnouncer(watch, rendezvous)
     while now <= 130:
         announcer.tell(set(), alone=True)

@@ -17,17 +17,18 @@ from vguard.store.instance import InstanceStore
 
 
 @pytest.fixture
-def instance(guard):
+def instance(guard, said):
     """Makes an instance that this process holds, or with `state="stopped"` one that has ended."""
     stores = []
 
     def instance(name, state="serving"):
-        stores.append(store := InstanceStore.open(guard.state_dir, name, {}, pytest.fail))
+        stores.append(store := InstanceStore.open(guard.state_dir, name, {}))
         store.save_history(HISTORY)
         store.save_incident(INCIDENT)
         store.save_status(replace(STATUS, name=name, state=state))
         if state == "stopped":
             store.close()
+        assert said == []
         return store
 
     yield instance

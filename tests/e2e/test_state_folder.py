@@ -26,10 +26,11 @@ def corrupt(disk):
     ],
     ids=["corrupt", "read-only", "full"],
 )
-def test_vllm_is_served_and_recovered(guard, standin, disk, harm, warning):
-    store = InstanceStore.open(disk.path, "one", {}, pytest.fail)
+def test_vllm_is_served_and_recovered(guard, standin, disk, harm, warning, said):
+    store = InstanceStore.open(disk.path, "one", {})
     store.save_incident(INCIDENT)
     store.close()
+    assert said == []
     harm(disk)
     guard.env.update(VGUARD_STATE_DIR=str(disk.path), VGUARD_NAME="one")
     running = guard.serve()

@@ -31,9 +31,9 @@ def test_files_that_cannot_be_read_do_not_hold_up_the_removal(blocks):
     over = threading.Event()
 
     async def start_and_remove():
-        tree, pump = ProcessTree(print), OutputPump(Outlets())
+        tree, pump = ProcessTree(), OutputPump(Outlets())
         tree.shm = Unreadable(over.wait if blocks else lambda: 1 / 0)
-        engine = Engine(read_command(["sleep", "600"], {}, None), tree, pump, print)
+        engine = Engine(read_command(["sleep", "600"], {}, None), tree, pump)
         await tree.start(["sleep", "600"], os.environ, pump.inlets)
         pump.close_inlets()
         assert await engine.note_files(thorough=True) == [engine.pid]

@@ -61,7 +61,7 @@ def test_the_version_is_found_without_running_vllm(real):
 
 
 def test_the_flag_table_is_what_a_refresh_would_write(vllm):
-    text = (ROOT / "vguard/launch/flags.json").read_text()
+    text = (ROOT / "vguard/releases/flags.json").read_text()
     assert vllm(table=json.loads(text), release=str(NEWEST)) == {"table": text}
 
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.real
 SPECULATION = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}')
 
 
-def test_vllm_takes_a_long_prompt_with_its_ladders_at_their_ends(real, real_guard):
+def test_vllm_takes_a_long_prompt_with_its_ladders_at_their_ends(real, real_guard, said):
     port, program = free_port(), str(real.executable)
     words = [str(real.smol), "--host", "127.0.0.1", "--port", str(port), *real.ARGS, *SPECULATION]
     story = Story()
@@ -29,9 +29,10 @@ def test_vllm_takes_a_long_prompt_with_its_ladders_at_their_ends(real, real_guar
         for _ in range(9):
             story.crash(cause, Hint.MULTICAST, Hint.MULTIMODAL_CACHE)
     assert {names.KV_BYTES, names.BATCH, names.ASYNC, names.MM_CACHE, SPECULATION[0]} < set(story.degraded)
-    store = InstanceStore.open(real_guard.state_dir, "one", {}, pytest.fail)
+    store = InstanceStore.open(real_guard.state_dir, "one", {})
     store.save_history(story.history)
     store.close()
+    assert said == []
 
     running = real_guard.start("--name", "one", "serve", *words, env=real.QUICK, port=port)
     running.wait_until_serving(timeout=START_TIMEOUT)

@@ -7,7 +7,7 @@ import trustme
 
 from tests.deploy.listeners import Receiver
 from tests.report.values import OOM, until
-from tests.support import free_port
+from tests.support import console_lines, free_port
 from vguard.core.status import Notice
 from vguard.report.webhook import ATTEMPTS, BACKLOG, Webhook, webhook_body
 
@@ -21,14 +21,15 @@ def deliver(url, notices, done, first_pause=0.001):
     warnings = []
 
     async def scenario():
-        webhook = Webhook(url, "llama", warnings.append, first_pause)
+        webhook = Webhook(url, "llama", first_pause)
         await webhook.start()
         for notice in notices:
             webhook.notify(notice)
         await until(lambda: done(warnings), "the deliveries")
         await webhook.close()
 
-    asyncio.run(scenario())
+    with console_lines(warnings):
+        asyncio.run(scenario())
     return warnings
 
 
@@ -93,11 +94,9 @@ def test_at_the_exit_a_give_up_does_not_wait_out_an_earlier_back_off():
     assert receiver.events.count("incident") <= 2
 
 
-def test_a_stalled_receiver_bounds_both_the_backlog_and_the_exit():
-    warnings = []
-
+def test_a_stalled_receiver_bounds_both_the_backlog_and_the_exit(said):
     async def scenario(receiver):
-        webhook = Webhook(receiver.url, "llama", warnings.append)
+        webhook = Webhook(receiver.url, "llama")
         webhook.notify(INCIDENT)
         await until(lambda: receiver.posts, "the first post")
         for notice in [RECOVERY] + [INCIDENT] * BACKLOG:
@@ -106,8 +105,8 @@ def test_a_stalled_receiver_bounds_both_the_backlog_and_the_exit():
 
     with Receiver("stall", 404) as receiver:
         asyncio.run(scenario(receiver))
-    assert "dropped an old recovery" in warnings[0]
-    assert "not delivered" in warnings[-1]
+    assert "dropped an old recovery" in said[0]
+    assert "not delivered" in said[-1]
 
 
 def test_quoted_text_cannot_page_a_channel_or_pose_as_a_link():

@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 
 from tests.standin import toy_model
+from tests.support import console_lines
 from vguard.core.launch import Endpoint
 from vguard.shield.config import ProxyConfig, ServerTraits
 from vguard.shield.link import ProxyLink
@@ -122,10 +123,12 @@ async def rig(handler=talk, client_tls=True, **config):
     private, said = PrivateAddress(as_file=True), []
     listener = listen(Endpoint(host="127.0.0.1", port=0))
     url = f"http{'s' if 'tls' in config else ''}://127.0.0.1:{listener.getsockname()[1]}"
-    shield = ProxyLink(listener, ProxyConfig(**config), private.address, said.append)
+    shield = ProxyLink(listener, ProxyConfig(**config), private.address)
     connector = aiohttp.TCPConnector(limit=0, ssl=client_tls)
     async with aiohttp.ClientSession(connector=connector, auto_decompress=False) as session:
         made = Rig(shield, private.address, url, session, said)
+        listening = contextlib.ExitStack()
+        listening.enter_context(console_lines(said))
         try:
             await shield.start()
             if handler:
@@ -135,5 +138,6 @@ async def rig(handler=talk, client_tls=True, **config):
         finally:
             print(*said, sep="\n")
             await shield.close()
+            listening.close()
             made.vanish()
             remove(private.leftovers)

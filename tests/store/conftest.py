@@ -5,8 +5,8 @@ from vguard.store.instance import InstanceStore
 
 
 @pytest.fixture
-def warnings():
-    return []
+def warnings(said):
+    return said
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def open_store(tmp_path, warnings):
     stores = []
 
     def open_store(root=tmp_path / "state", name="8000", environ=None):
-        stores.append(InstanceStore.open(root, name, environ or {}, warnings.append))
+        stores.append(InstanceStore.open(root, name, environ or {}))
         return stores[-1]
 
     yield open_store

@@ -176,6 +176,7 @@ def test_a_folder_that_is_removed_is_made_and_locked_again(open_store):
 WRITER = """
 import dataclasses, os, pathlib, signal, sys
 from tests.store.support import HISTORY, INCIDENT, STATUS
+from vguard.report.console import log_to
 from vguard.store.instance import InstanceStore
 
 def write_all(store, mark):
@@ -190,9 +191,10 @@ def die_at(count):
             os.kill(os.getpid(), signal.SIGKILL)
     return profile
 
+log_to(sys.exit, "warning")
 for count in range(1000):
     if os.fork() == 0:
-        store = InstanceStore.open(pathlib.Path(sys.argv[1]), str(count), {}, sys.exit)
+        store = InstanceStore.open(pathlib.Path(sys.argv[1]), str(count), {})
         store.save_incident(dataclasses.replace(INCIDENT, id="0-earlier"))
         write_all(store, "old")
         sys.setprofile(die_at(count))

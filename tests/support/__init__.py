@@ -1,6 +1,8 @@
 """Small tools that many tests share."""
 
+import contextlib
 import itertools
+import logging
 import os
 import socket
 import time
@@ -24,6 +26,19 @@ def wait_for(condition, what, timeout=60):
             pytest.fail(f"waited {timeout} s for {what}")
         time.sleep(0.02)
     return value
+
+
+@contextlib.contextmanager
+def console_lines(lines):
+    """Adds to `lines` what vguard would print at its default level."""
+    logger, handler = logging.getLogger("vguard"), logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
 
 
 def free_port():

@@ -32,7 +32,7 @@ def command(settings: Settings, as_json: bool, file: str) -> None:
     if file == "-" and sys.stdin is not None and sys.stdin.isatty():
         raise Refusal("standard input is a terminal. Pipe a log in: `docker logs NAME 2>&1 | vguard explain -`.")
     scanner = LogScanner()
-    for chunk in read_log(file, lambda text: click.echo(f"vguard: {printable(text)}", err=True)):
+    for chunk in read_log(file):
         scanner.feed(chunk)
     scanner.finish()
     diagnosis, scrub = scanner.diagnose(), Scrubber(None)

@@ -1,17 +1,20 @@
 """`vguard incidents`: the failures that an instance has recorded."""
 
 import json
+import logging
 from pathlib import Path
 
 import click
 
-from vguard.cli.instances import choose, say, show
+from vguard.cli.instances import choose, show
 from vguard.cli.views.incidents import incident_markdown, incident_table
 from vguard.core.documents import SCHEMA, incident_document
 from vguard.core.exits import Refusal
 from vguard.core.status import Incident
 from vguard.settings import Settings
 from vguard.store import files, incidents
+
+log = logging.getLogger(__name__)
 
 
 @click.command("incidents")
@@ -37,7 +40,9 @@ def command(settings: Settings, as_json: bool, wanted: str | None) -> None:
 
 def _load(folder: Path) -> list[Incident]:
     try:
-        return incidents.load(folder, incidents.KEPT, lambda path, why: say(f"cannot read {path} ({why}); skipped"))
+        return incidents.load(
+            folder, incidents.KEPT, lambda path, why: log.warning(f"cannot read {path} ({why}); skipped")
+        )
     except PermissionError:
         raise Refusal(f"the incidents in {folder} can be read only by the instance's owner and root") from None
     except OSError as error:

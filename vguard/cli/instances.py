@@ -83,7 +83,3 @@ def show(text: str) -> None:
     """On stdout, whatever its encoding."""
     encoding = getattr(sys.stdout, "encoding", None) or "ascii"
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), color=wants_colour())
-
-
-def say(text: str) -> None:
-    click.echo(f"vguard: {printable(text)}", err=True)

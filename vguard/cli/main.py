@@ -12,6 +12,7 @@ from vguard import __version__
 from vguard.cli.options import settings_from, with_options
 from vguard.core.exits import Refusal
 from vguard.core.text import printable
+from vguard.report.console import log_to
 
 # Each is a module of this package, imported only when it is asked for.
 COMMANDS = ("serve", "run", "check", "explain", "status", "incidents", "restart", "reset")
@@ -47,6 +48,7 @@ def vguard(ctx: click.Context, /, show_version: bool, **flags: Any) -> None:
     vguard's options stand before the subcommand. Every word after `serve` or `check` is vLLM's.
     """
     ctx.obj = settings_from(flags, os.environ)
+    log_to(lambda line: click.echo(line, err=True, nl=False), ctx.obj.log_level)
     if show_version:
         from vguard.cli.prepare import vllm_version_text
 

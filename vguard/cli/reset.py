@@ -1,12 +1,16 @@
 """`vguard reset`: drop an instance's degraded settings."""
 
+import logging
+
 import click
 
-from vguard.cli.instances import choose, say
+from vguard.cli.instances import choose
 from vguard.core.exits import Refusal
 from vguard.recovery.history_updates import reset
 from vguard.settings import Settings
 from vguard.store import control, discovery, files, lock
+
+log = logging.getLogger(__name__)
 
 
 @click.command("reset")
@@ -20,9 +24,9 @@ def command(settings: Settings) -> None:
     instance = choose(settings, to_change=True)
     try:
         try:
-            say(control.order(instance.folder, "reset"))
+            log.info(control.order(instance.folder, "reset"))
         except control.NobodyListens:
-            say(_reset_saved(instance))
+            log.info(_reset_saved(instance))
     except control.ControlDeclined as declined:
         raise Refusal(f"{instance.summary.name} was not reset: {declined}") from None
 

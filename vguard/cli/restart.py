@@ -1,11 +1,15 @@
 """`vguard restart`: have a running instance restart its vLLM."""
 
+import logging
+
 import click
 
-from vguard.cli.instances import NoInstance, choose, say
+from vguard.cli.instances import NoInstance, choose
 from vguard.core.exits import NOT_SERVING, Refusal
 from vguard.settings import Settings
 from vguard.store import control
+
+log = logging.getLogger(__name__)
 
 
 @click.command("restart")
@@ -21,7 +25,7 @@ def command(settings: Settings) -> None:
         raise Refusal(str(nothing), NOT_SERVING) from None
     name = instance.summary.name
     try:
-        say(control.order(instance.folder, "restart"))
+        log.info(control.order(instance.folder, "restart"))
     except control.NobodyListens:
         if instance.running:
             raise Refusal(f"{name} cannot be reached: it runs on another host, or has only just started") from None

@@ -1,16 +1,19 @@
 """`vguard status`: how an instance is doing."""
 
 import json
+import logging
 import sys
 import time
 
 import click
 
-from vguard.cli.instances import NoInstance, choose, say, show
+from vguard.cli.instances import NoInstance, choose, show
 from vguard.cli.views.status import status_text
 from vguard.core.exits import NOT_SERVING, OK
 from vguard.settings import Settings
 from vguard.store.discovery import blank_document
+
+log = logging.getLogger(__name__)
 
 
 @click.command("status")
@@ -25,7 +28,7 @@ def command(settings: Settings, as_json: bool) -> None:
     try:
         instance = choose(settings)
     except NoInstance as nothing:
-        say(str(nothing))
+        log.warning(str(nothing))
         if as_json:
             show(json.dumps(blank_document(settings.name or "", "stopped", str(nothing)) | {"folder": None}, indent=2))
         sys.exit(NOT_SERVING)

@@ -29,26 +29,26 @@ FILES_TIMEOUT = 5.0
 
 
 class Engine:
-    def __init__(self, launch: Launch, tree: ProcessTree, pump: OutputPump, warn: Callable[[str], None]) -> None:
+    def __init__(self, launch: Launch, tree: ProcessTree, pump: OutputPump) -> None:
         self.launch = launch
         self.endpoint = endpoint(launch)
         self.has_served = False
         self.tree = tree
-        self.log = LiveLog(warn)
+        self.log = LiveLog()
         self._pump = pump
         self._processes: dict[tuple[int, int], psutil.Process] = {}
         self._file_work: asyncio.Task[None] | None = None
         pump.start(self.log)
 
     @classmethod
-    async def start(cls, launch: Launch, outlets: Outlets, warn: Callable[[str], None]) -> "Engine":
+    async def start(cls, launch: Launch, outlets: Outlets) -> "Engine":
         """Raises OSError if the command cannot be run."""
-        tree, pump = ProcessTree(warn), OutputPump(outlets)
+        tree, pump = ProcessTree(), OutputPump(outlets)
         try:
             await tree.start(command_line(launch), environment(launch), pump.inlets)
         finally:
             pump.close_inlets()
-        return cls(launch, tree, pump, warn)
+        return cls(launch, tree, pump)
 
     @property
     def pid(self) -> int:

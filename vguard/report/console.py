@@ -1,5 +1,6 @@
-"""vguard's own lines."""
+"""vguard's own lines: what the modules log, as the operator sees it on stderr."""
 
+import logging
 from collections.abc import Callable, Iterator
 
 from vguard.core.status import Incident
@@ -9,13 +10,21 @@ LONGEST_LINE = 2000
 MOST_EVIDENCE = 4
 
 
-class Console:
+class _ConsoleHandler(logging.Handler):
     def __init__(self, write: Callable[[bytes], None], scrub: Callable[[str], str]) -> None:
+        super().__init__()
         self._write, self._scrub = write, scrub
 
-    def say(self, text: str) -> None:
-        """From any thread."""
-        self._write(f"vguard: {printable(self._scrub(text))[:LONGEST_LINE]}\n".encode())
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "debug: " if record.levelno == logging.DEBUG else ""
+        self._write(f"vguard: {label}{printable(self._scrub(record.getMessage()))[:LONGEST_LINE]}\n".encode())
+
+
+def log_to(write: Callable[[bytes], None], level: str, scrub: Callable[[str], str] = str) -> None:
+    """From now on, each record of vguard's goes to `write` as one line, and to no earlier destination."""
+    logger = logging.getLogger("vguard")
+    logger.handlers = [_ConsoleHandler(write, scrub)]
+    logger.setLevel(level.upper())
 
 
 def incident_lines(incident: Incident) -> Iterator[str]:

@@ -3,12 +3,12 @@
 import asyncio
 import ipaddress
 import json
+import logging
 import queue
 import re
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,8 @@ from vguard.core.documents import incident_document
 from vguard.core.status import Notice
 from vguard.core.text import printable
 from vguard.report.reporter import Reporter
+
+log = logging.getLogger(__name__)
 
 ATTEMPTS = 8  # about two minutes of back-off
 BACKLOG = 100
@@ -41,10 +43,9 @@ class _Undelivered(Exception):
 class Webhook(Reporter):
     """Delivers in order from a thread of its own, so that not even a stuck name lookup holds up the supervisor."""
 
-    def __init__(self, url: str, name: str, warn: Callable[[str], None], first_pause: float = 1.0) -> None:
+    def __init__(self, url: str, name: str, first_pause: float = 1.0) -> None:
         self._url = url
         self._name = name
-        self._warn = warn
         self._first_pause = first_pause
         self._waiting: queue.Queue[dict[str, Any]] = queue.Queue()
         self._closing = threading.Event()
@@ -53,11 +54,11 @@ class Webhook(Reporter):
     def notify(self, notice: Notice) -> None:
         if self._waiting.qsize() >= BACKLOG:
             with suppress(queue.Empty):
-                self._warn(f"webhook: dropped an old {self._waiting.get_nowait()['event']}, as {BACKLOG} are waiting")
+                log.warning(f"webhook: dropped an old {self._waiting.get_nowait()['event']}, as {BACKLOG} are waiting")
                 self._waiting.task_done()
         self._waiting.put(webhook_body(notice, self._name, socket.gethostname(), time.time()))
         if self._thread is None:
-            thread = threading.Thread(target=self._work, args=[asyncio.get_running_loop()], name="webhook", daemon=True)
+            thread = threading.Thread(target=self._work, name="webhook", daemon=True)
             thread.start()
             self._thread = thread
 
@@ -66,11 +67,10 @@ class Webhook(Reporter):
         deadline = time.monotonic() + _CLOSE_SECONDS
         while self._waiting.unfinished_tasks and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        await asyncio.sleep(0)  # lets the thread's last warning out
         if count := self._waiting.unfinished_tasks:
-            self._warn(f"webhook: exiting with {count} not delivered")
+            log.warning(f"webhook: exiting with {count} not delivered")
 
-    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _work(self) -> None:
         retrying = Retrying(
             retry=retry_if_exception(lambda error: isinstance(error, _Undelivered) and error.retry),
             stop=self._is_last_attempt,
@@ -84,8 +84,7 @@ class Webhook(Reporter):
                 retrying(_post, self._url, body)
             except Exception as error:
                 why = str(error) if isinstance(error, _Undelivered) else type(error).__name__
-                with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(self._warn, f"webhook: the {body['event']} was not delivered: {why}")
+                log.warning(f"webhook: the {body['event']} was not delivered: {why}")
             finally:
                 self._waiting.task_done()
 

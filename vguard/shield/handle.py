@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,15 @@ from vguard.shield.link import ProxyLink, ShieldUnavailable
 from vguard.shield.proxy.process import remove
 from vguard.shield.sockets import PrivateAddress, listen
 
+log = logging.getLogger(__name__)
+
 # After these, a traceback in the log is only the API server's report that the engine is gone.
 _NO_TRACEBACK = (Cause.SILENT_DEATH, Cause.HANG, Cause.HOST_OOM)
 
 
 class ShieldHandle:
-    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._say = say
         self._untried = settings.shield
         self._shield: ProxyLink | None = None
         self._private: PrivateAddress | None = None
@@ -60,13 +62,13 @@ class ShieldHandle:
                 raise ShieldUnavailable("it kept failing")
             self._private.clear()
         except Exception as error:  # whatever it is, vLLM must start
-            self._say(f"running without the shield: {error}")
+            log.warning(f"running without the shield: {error}")
             await self.close()
             return launch
         changes = placement.moves(launch, self._private.address)
         if first:
             for change in changes:
-                self._say(f"shield: {change}")
+                log.warning(f"shield: {change}")
         return launch.with_changes(changes)
 
     async def _start(self, launch: Launch) -> None:
@@ -83,7 +85,7 @@ class ShieldHandle:
         if public.uds:
             self._leftovers += (os.path.abspath(public.uds),)
         config = placement.config_for(launch, public, self._leftovers)
-        self._shield = ProxyLink(listener, config, self._private.address, self._say)
+        self._shield = ProxyLink(listener, config, self._private.address)
         await self._shield.start()
 
     def serving(self) -> None:
@@ -117,7 +119,9 @@ class ShieldHandle:
         traceback = None if diagnosis.cause in _NO_TRACEBACK else diagnosis.traceback_id
         blame = await self._shield.crashed(incident_id, traceback)
         if blame and not blame.incident_ids:
-            self._say(f"shield: the crash was {blame.detail}; it counts all the same, since so many requests cause one")
+            log.warning(
+                f"shield: the crash was {blame.detail}; it counts all the same, since so many requests cause one"
+            )
             return None
         return blame
 

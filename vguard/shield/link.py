@@ -6,18 +6,20 @@ The listening socket stays open here, so while a failed proxy is replaced new cl
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from vguard.shield.config import COUNTS, Blame, ProxyConfig, ServerTraits
 from vguard.shield.proxy.process import FLUSH_SECONDS, MAX_LINE
 from vguard.shield.relay import start_relay
+
+log = logging.getLogger(__name__)
 
 SILENT_SECONDS = 20
 MAX_FAILURES = 5  # within FAILURE_WINDOW
@@ -30,16 +32,13 @@ class ShieldUnavailable(Exception):
 
 
 class ProxyLink:
-    def __init__(
-        self, listener: socket.socket, config: ProxyConfig, address: str | int, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, listener: socket.socket, config: ProxyConfig, address: str | int) -> None:
         """`address` is where vLLM will listen: a socket file, or a port on the loopback interface."""
         self.counts = dict.fromkeys(COUNTS, 0)
         self.failed = False  # for good: only the relay is left
         self._listener = listener
         self._config = config
         self._address = address
-        self._say = say
         self._state: dict[str, Any] = {"kind": "down"}
         self._banned: dict[str, float] = {}  # by the monotonic clock, which processes share
         self._process: subprocess.Popen[bytes] | None = None
@@ -124,13 +123,13 @@ class ProxyLink:
             failures = [*(at for at in failures if now - at < FAILURE_WINDOW), now]
             if len(failures) >= MAX_FAILURES:
                 break
-            self._say(f"the shield failed ({reason}) and is being restarted; the requests that it carried are lost")
+            log.warning(f"the shield failed ({reason}) and is being restarted; the requests that it carried are lost")
         self.failed = True
-        self._say(f"the shield keeps failing ({reason}): from now on, requests pass unshielded")
+        log.warning(f"the shield keeps failing ({reason}): from now on, requests pass unshielded")
         try:
             self._relay = await start_relay(self._listener, self._address, self._config.tls)
         except OSError as error:
-            self._say(f"vLLM cannot be reached until `vguard restart`: {error}")
+            log.warning(f"vLLM cannot be reached until `vguard restart`: {error}")
 
     async def _run_proxy(self) -> str:
         """One life of the proxy. Returns why it ended."""
@@ -190,5 +189,5 @@ class ProxyLink:
             elif message["kind"] == "unfit":
                 return str(message["text"])
             else:
-                self._say(f"shield: {message['text']}")
+                log.warning(f"shield: {message['text']}")
         return "it stopped responding"

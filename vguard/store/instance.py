@@ -1,8 +1,9 @@
 """The state folder as the supervisor uses it. Nothing that goes wrong here may stop vLLM from serving."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from vguard.core import exits
@@ -12,15 +13,16 @@ from vguard.core.status import Incident, Status
 from vguard.core.text import printable
 from vguard.store import codec, files, incidents, lock, paths
 
+log = logging.getLogger(__name__)
+
 
 class InstanceStore:
     """Every call may block. One thread at a time may call; `folder` and `document` may be read from any."""
 
-    def __init__(self, folder: Path, name: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.document: Document | None = None  # the latest status, whether or not it could be written
         self._name = name
-        self._warn = warn
         self._warned: set[str] = set()
         self._trusted = True
         self._lock: int | None = None
@@ -29,13 +31,11 @@ class InstanceStore:
         self._unsaved_incidents: dict[str, Incident] = {}
 
     @classmethod
-    def open(
-        cls, state_dir: Path | None, name: str, environ: Mapping[str, str], warn: Callable[[str], None]
-    ) -> "InstanceStore":
+    def open(cls, state_dir: Path | None, name: str, environ: Mapping[str, str]) -> "InstanceStore":
         """Raises Refusal if another vguard on this host has the instance."""
-        root, trusted = (Path(os.path.abspath(state_dir)), True) if state_dir else _choose_root(environ, name, warn)
+        root, trusted = (Path(os.path.abspath(state_dir)), True) if state_dir else _choose_root(environ, name)
         own = paths.host_folder(root, name)
-        store = cls(own if os.path.isdir(own) else paths.shared_folder(root, name), name, warn)
+        store = cls(own if os.path.isdir(own) else paths.shared_folder(root, name), name)
         store._trusted = trusted
         try:
             try:
@@ -43,7 +43,7 @@ class InstanceStore:
             except lock.LockHeld as held:
                 if store.folder == own or held.holder is None or held.holder.host == paths.this_host():
                     raise
-                warn(printable(f"{store.folder} is in use on {held.holder.host}; this host's state goes to {own}"))
+                log.warning(f"{store.folder} is in use on {held.holder.host}; this host's state goes to {own}")
                 store.folder = own
                 store._claim()
         except lock.LockHeld as held:
@@ -164,10 +164,10 @@ class InstanceStore:
     def _once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            self._warn(printable(message))
+            log.warning(message)
 
 
-def _choose_root(environ: Mapping[str, str], name: str, warn: Callable[[str], None]) -> tuple[Path, bool]:
+def _choose_root(environ: Mapping[str, str], name: str) -> tuple[Path, bool]:
     """The first default root that can be written, and whether its contents can be trusted."""
     *preferred, temporary = paths.default_roots(environ)
     for root in preferred:
@@ -181,7 +181,7 @@ def _choose_root(environ: Mapping[str, str], name: str, warn: Callable[[str], No
     if not paths.is_private(temporary):
         return temporary, not os.path.lexists(temporary) and not os.access(temporary.parent, os.W_OK)
     if preferred:
-        warn(printable(f"cannot write to {preferred[0]}; the state goes to {temporary}"))
+        log.warning(f"cannot write to {preferred[0]}; the state goes to {temporary}")
     return temporary, True
 
 

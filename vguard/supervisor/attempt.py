@@ -36,7 +36,6 @@ class Attempt:
         settings: Settings,
         gpus: GpuMonitor,
         clock: Callable[[], float],
-        say: Callable[[str], None],
         post: Callable[[Event], None],
     ) -> None:
         self.engine = engine
@@ -45,9 +44,9 @@ class Attempt:
         self.from_standby = False
         self.began = time.time()
         self.pids: set[int] = set()  # of the processes that it had as it came up
-        self._watch = WatchContext(engine, settings, gpus, self.seen, clock, say, self._stuck, self._dead)
+        self._watch = WatchContext(engine, settings, gpus, self.seen, clock, self._stuck, self._dead)
         self._post = post
-        self._watchers, self._start_watchers = BackgroundJobs(say), BackgroundJobs(say)
+        self._watchers, self._start_watchers = BackgroundJobs(), BackgroundJobs()
         self._lost_peer: str | None = None
 
     def watch(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from collections import Counter
@@ -24,6 +25,8 @@ from vguard.report.console import incident_lines
 from vguard.report.reporter import Reporter
 from vguard.store.instance import InstanceStore
 
+log = logging.getLogger(__name__)
+
 RECENT = 5
 CLOSE_TIMEOUT = 4.0
 SAVE_INTERVAL = 5.0  # of a status that has not changed: saving it also retries what failed, and mends the folder
@@ -40,10 +43,9 @@ class Journal:
         name: str,
         store: InstanceStore,
         reporters: Sequence[Reporter],
-        say: Callable[[str], None],
         scrub: Callable[[str], str],
     ) -> None:
-        self.store, self.say = store, say
+        self.store = store
         self._reporters, self._scrub = reporters, scrub
         self._faulty: set[str] = set()
         self._status = Status(name, "starting", os.getpid(), time.time())
@@ -64,7 +66,7 @@ class Journal:
             try:
                 await reporter.start()
             except Exception as error:
-                self.say(str(error) if isinstance(error, OSError) else f"{type(reporter).__name__}: {error!r}")
+                log.warning(str(error) if isinstance(error, OSError) else f"{type(reporter).__name__}: {error!r}")
 
     async def write_store(self) -> None:
         """Runs until cancelled."""
@@ -116,7 +118,7 @@ class Journal:
         self._open.append(incident.id)
         self._keep(incident)
         for line in incident_lines(incident):
-            self.say(line)
+            log.warning(line)
         self._notify(Notice("incident", f"{incident.cause}: {incident.summary}. Next: {incident.action}", incident))
 
     def add_detail(self, incident_id: str, detail: str) -> None:
@@ -208,4 +210,4 @@ class Journal:
         except Exception as error:
             if what not in self._faulty:
                 self._faulty.add(what)
-                self.say(f"{what} failed, which does not stop vLLM: {error!r}")
+                log.warning(f"{what} failed, which does not stop vLLM: {error!r}")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import gc
+import logging
 import os
 import signal
 import time
@@ -36,6 +37,8 @@ from vguard.supervisor.postmortem import Postmortem
 from vguard.supervisor.readiness import Readiness
 from vguard.watchers.base import Observations
 
+log = logging.getLogger(__name__)
+
 TICK = 1.0
 ECHO = 0.05
 
@@ -52,14 +55,13 @@ class Supervisor:
         standby: Standby | None,
     ) -> None:
         self._config, self._readiness, self._journal, self._outlets = config, readiness, journal, outlets
-        self._say = journal.say
         self._state = MachineState(history)
         self._events: deque[events.Event] = deque([events.Tick()])
         self._woken = asyncio.Event()
-        self._jobs = BackgroundJobs(self._say)
+        self._jobs = BackgroundJobs()
         self._gpus = GpuMonitor(config.base)
         self._clock = WatchClock(lambda: outlets.is_blocked)
-        self._shield = ShieldHandle(config.settings, self._say)
+        self._shield = ShieldHandle(config.settings)
         self._postmortem = Postmortem(config, facts.model, readiness, self._shield, journal)
         self._standby = standby
         self._attempt: Attempt | None = None
@@ -145,7 +147,7 @@ class Supervisor:
         attempt = self._attempt
         match action:
             case events.Say(text):
-                self._say(text)
+                log.warning(text)
             case events.SaveHistory(history):
                 self._journal.save(history)
             case events.RecordIncident():
@@ -173,7 +175,7 @@ class Supervisor:
         try:
             uds = endpoint(launch).uds
             if not self._config.observes and remove_stale_socket(uds):
-                self._say(f"removed the stale socket {uds}")
+                log.info(f"removed the stale socket {uds}")
             if not self._is_fresh:
                 self._last_seen = await fresh_gpus(self._gpus)
             gpus, self._is_fresh = self._last_seen, False
@@ -195,16 +197,16 @@ class Supervisor:
             launch = await self._shield.place(launch)
             spare = await self._standby.take(launch) if self._standby else None
             if spare:
-                engine = Engine(launch, spare.tree, spare.pump, self._say)
+                engine = Engine(launch, spare.tree, spare.pump)
             else:
-                engine = await Engine.start(launch, self._outlets, self._say)
+                engine = await Engine.start(launch, self._outlets)
         except Exception as error:
             missing = isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EACCES, errno.ENOEXEC)
             reason = f"cannot run {launch.program[0]}: {getattr(error, 'strerror', None) or error}"
             reason += ". Check the path and its #! line" if missing else ""
             self._events.appendleft(events.SpawnFailed(reason, exits.NOT_FOUND if missing else exits.TRY_LATER))
             return
-        attempt = self._attempt = Attempt(engine, self._config.settings, self._gpus, self._clock, self._say, post)
+        attempt = self._attempt = Attempt(engine, self._config.settings, self._gpus, self._clock, post)
         attempt.recorder.began_with(self._last_seen)
         attempt.from_standby = spare is not None
         attempt.watch()

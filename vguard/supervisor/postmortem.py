@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,8 @@ from vguard.shield.handle import ShieldHandle
 from vguard.supervisor.attempt import Attempt
 from vguard.supervisor.journal import Journal
 from vguard.supervisor.readiness import Readiness
+
+log = logging.getLogger(__name__)
 
 
 class Postmortem:
@@ -49,7 +52,7 @@ class Postmortem:
             diagnosis = await in_thread(ask_ray)
             blame = await self._shield.crashed(diagnosis, key)
         except Exception as error:
-            self._journal.say(f"the diagnosis is incomplete: {error!r}")
+            log.warning(f"the diagnosis is incomplete: {error!r}")
         details = host.hang.details if host.hang else ()
         if blame:
             details += (blame.detail,)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import sys
 import time
@@ -24,7 +25,7 @@ from vguard.launch.secrets import Scrubber
 from vguard.policy.state import RunConfig
 from vguard.preflight.run import run_rules
 from vguard.recovery.history_updates import resumed
-from vguard.report.console import Console
+from vguard.report.console import log_to
 from vguard.report.reporter import Reporter
 from vguard.report.systemd import OWN_VARIABLES, SystemdReporter
 from vguard.report.termination import TerminationLog, write_termination_log
@@ -34,8 +35,9 @@ from vguard.supervisor.journal import Journal
 from vguard.supervisor.loop import Supervisor
 from vguard.supervisor.readiness import Readiness
 
+log = logging.getLogger(__name__)
+
 AWAITED = ("port-in-use", "gpu-busy")  # the wait has a line of its own
-Say = Callable[[str], None]
 
 
 def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]]) -> NoReturn:
@@ -45,13 +47,15 @@ def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]])
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     outlets = Outlets()
     scrub = Scrubber(None, _own_secrets(settings))
+    log_to(outlets.err.put_line, settings.log_level, scrub)
     try:
         launch, install = prepare()
         scrub = Scrubber(launch, _own_secrets(settings))
+        log_to(outlets.err.put_line, settings.log_level, scrub)
         status = _guard(settings, launch, install, outlets, scrub)
     except exits.Refusal as refusal:
         for line in str(refusal).split("\n"):
-            Console(outlets.err.put_line, scrub).say(line)
+            log.error(line)
         write_termination_log(scrub(str(refusal)))
         status = refusal.status
     outlets.flush()
@@ -63,30 +67,29 @@ def _own_secrets(settings: Settings) -> list[str]:
 
 
 def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlets, scrub: Scrubber) -> int:
-    say = Console(outlets.err.put_line, scrub).say
     launch = replace(launch, env={name: value for name, value in launch.env.items() if name not in OWN_VARIABLES})
     _check_admin_port(settings, launch)
     name = settings.name or instance_name(launch)
-    store = InstanceStore.open(settings.state_dir, name, os.environ, say)
+    store = InstanceStore.open(settings.state_dir, name, os.environ)
     saved = store.load_history()
     facts = gather_facts(launch, install)
     try:
-        base = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0].has_served, say)
+        base = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0].has_served)
     except exits.Refusal as refusal:
         reason = scrub(str(refusal).split("\n")[0])
         status = Status(name, "failed", os.getpid(), time.time(), reason, exit_status=refusal.status)
         store.save_status(status)
-        asyncio.run(_tell_refusal(_reporters(replace(settings, admin=None), name, say), status))
+        asyncio.run(_tell_refusal(_reporters(replace(settings, admin=None), name), status))
         raise
-    history = _resume(settings, saved, base, say)
+    history = _resume(settings, saved, base)
 
     async def run() -> int:
-        journal = Journal(name, store, _reporters(settings, name, say), say, scrub)
+        journal = Journal(name, store, _reporters(settings, name), scrub)
         if history != (saved or history) and settings.mode == "act":
             journal.save(history)
         readiness = Readiness(settings, install, None if facts.gpus is None else len(facts.gpus))
         config = RunConfig(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)))
-        standby = Standby(install, outlets, say) if settings.standby and settings.mode == "act" else None
+        standby = Standby(install, outlets) if settings.standby and settings.mode == "act" else None
         return await Supervisor(config, history, facts, readiness, journal, outlets, standby).run()
 
     # The loop is left open, so that its signal handlers stay until the exit.
@@ -109,42 +112,42 @@ def _check_admin_port(settings: Settings, launch: Launch) -> None:
         raise exits.Refusal(f"--admin names port {own.port}, on which vLLM is to serve. Give it another port.")
 
 
-def _preflight(settings: Settings, launch: Launch, facts: Facts, has_served: bool, say: Say) -> Launch:
+def _preflight(settings: Settings, launch: Launch, facts: Facts, has_served: bool) -> Launch:
     """The launch with its fixes. Raises Refusal if it cannot work."""
     if launch.opaque:
-        say("vLLM's arguments cannot be seen in this command: only variables are checked and used as remedies")
+        log.warning("vLLM's arguments cannot be seen in this command: only variables are checked and used as remedies")
     acts = settings.mode == "act"
     # A model that has served is waited for.
     findings = run_rules(launch, facts, settings.skip_check | ({"model-missing"} if has_served else set()))
     errors = [finding for finding in findings if finding.severity == "error"]
     for finding in findings:
         if finding.severity != "note" and not (acts and (finding in errors or finding.rule in AWAITED)):
-            say(f"{finding.severity} [{finding.rule}]: {finding.message} {finding.remedy}")
+            log.warning(f"{finding.severity} [{finding.rule}]: {finding.message} {finding.remedy}")
     if errors and acts:
         lines = [f"error [{finding.rule}]: {finding.message} {finding.remedy}" for finding in errors]
         rules = ",".join(dict.fromkeys(finding.rule for finding in errors))
         lines.append(f"vLLM was not started. To start it all the same: vguard --skip-check {rules} ...")
         raise exits.Refusal("\n".join(lines), exits.TRY_LATER if has_served else exits.HOPELESS)
     if errors:
-        say("observe: would refuse this launch")
+        log.warning("observe: would refuse this launch")
     fixes = [change for finding in findings if finding.severity == "fix" for change in finding.changes]
     for change in fixes:
-        say(f"change {change}" if acts else f"observe: would change {change}")
+        log.warning(f"change {change}" if acts else f"observe: would change {change}")
     return launch.with_changes(fixes) if acts else launch
 
 
-def _resume(settings: Settings, saved: History | None, base: Launch, say: Say) -> History:
+def _resume(settings: Settings, saved: History | None, base: Launch) -> History:
     history, line = resumed(saved, base, settings.degrade)
     if settings.mode != "act":
         return resumed(None, base, settings.degrade)[0]
     if line:
-        say(line)
+        log.warning(line)
     for change in history.changes:
-        say(f"change kept from an earlier run, until `vguard reset`: {change}")
+        log.warning(f"change kept from an earlier run, until `vguard reset`: {change}")
     return history
 
 
-def _reporters(settings: Settings, name: str, say: Say) -> list[Reporter]:
+def _reporters(settings: Settings, name: str) -> list[Reporter]:
     reporters: list[Reporter] = [SystemdReporter(os.environ, settings.start_timeout), TerminationLog()]
     if settings.admin:
         from vguard.report.admin import AdminServer
@@ -153,5 +156,5 @@ def _reporters(settings: Settings, name: str, say: Say) -> list[Reporter]:
     if settings.webhook:
         from vguard.report.webhook import Webhook
 
-        reporters.append(Webhook(settings.webhook, name, say))
+        reporters.append(Webhook(settings.webhook, name))
     return reporters

@@ -28,7 +28,6 @@ class WatchContext:
     gpus: GpuMonitor
     seen: Observations
     clock: Callable[[], float]  # monotonic seconds; stands still while vguard is stopped or its output is blocked
-    say: Callable[[str], None]  # one console line
     stuck: Callable[[Hang], None]  # the engine hangs. In observe mode nothing is killed, and the watcher lives on
     # The engine is gone though the top process lives: the reason in one line, and whether another rank went first.
     dead: Callable[[str, bool], None]

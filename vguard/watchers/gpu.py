@@ -1,11 +1,14 @@
 """Warns of trouble on the GPUs of a serving engine. It never ends one: a GPU that matters takes its engine with it."""
 
 import asyncio
+import logging
 import time
 
 from vguard.aio import to_next_beat
 from vguard.policy.gpu import GpuWarnings
 from vguard.watchers.base import WatchContext
+
+log = logging.getLogger(__name__)
 
 _TICK = 2.0
 
@@ -21,10 +24,10 @@ async def watch_gpus(watch: WatchContext) -> None:
         trouble = monitor.trouble
         if trouble and trouble not in monitor.announced:
             monitor.announced.add(trouble)
-            watch.say(f"the GPUs are not watched: {trouble}")
+            log.warning(f"the GPUs are not watched: {trouble}")
         elif not trouble and monitor.announced and monitor.readings:
             monitor.announced.clear()
-            watch.say("the GPUs are watched again")
+            log.info("the GPUs are watched again")
         lines = warnings.of_xids(watch.clock(), monitor.take_news())
         if monitor.sampled_at > judged:
             judged = monitor.sampled_at
@@ -33,5 +36,5 @@ async def watch_gpus(watch: WatchContext) -> None:
                 placed, tree = users, {process.pid for process in watch.engine.processes()}
             lines += warnings.of_readings(watch.clock(), monitor.readings, tree)
         for line in lines:
-            watch.say(f"warning: {line}")
+            log.warning(f"warning: {line}")
         await asyncio.sleep(to_next_beat(_TICK))

@@ -1,6 +1,7 @@
 """Looks and asks on behalf of `HangJudge`, for as long as one engine serves."""
 
 import asyncio
+import logging
 from collections.abc import Coroutine, Sequence
 from functools import partial
 from typing import Any
@@ -26,6 +27,8 @@ from vguard.releases.defaults import backend, is_multi_node, step_timeout, uses_
 from vguard.watchers.base import WatchContext
 from vguard.watchers.hang_evidence import gather_evidence
 
+log = logging.getLogger(__name__)
+
 # A GPU that holds less than this is not the one that runs the model, so its idleness says nothing.
 _LEAST_MODEL_BYTES = 256 * 2**20
 # Tokens that were already on their way can arrive after the error that ends an engine.
@@ -37,7 +40,7 @@ async def watch_hangs(watch: WatchContext) -> None:
         watch.seen.hangs_unseen = "--hang-timeout is 0"
     elif reason := watch.engine.endpoint.unprobeable:
         watch.seen.hangs_unseen = reason
-        watch.say(f"hangs cannot be seen, so only the processes are watched: {reason}")
+        log.warning(f"hangs cannot be seen, so only the processes are watched: {reason}")
     else:
         try:
             await _HangWatcher(watch).run()
@@ -98,7 +101,7 @@ class _HangWatcher:
         seen.idle_since, seen.hangs_unseen = judge.idle_since, judge.unseen
         if judge.unseen and judge.unseen not in self._said:
             self._said.add(judge.unseen)
-            self._watch.say(f"hangs cannot be seen: {judge.unseen}")
+            log.warning(f"hangs cannot be seen: {judge.unseen}")
         self._pass_on_proof_of_life(now)
 
     def _pass_on_proof_of_life(self, now: float) -> None:
@@ -119,7 +122,7 @@ class _HangWatcher:
             case CheckLoop(timeout):
                 self._start("check", self._check_loop(timeout))
             case Warn(text):
-                self._watch.say(f"warning: {text}")
+                log.warning(f"warning: {text}")
             case ReportHang(reason):
                 self._start("report", self._report(reason))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from vguard.engine.probes.health import ask_health
 from vguard.launch.endpoint import address_of
 from vguard.policy.death import DeathJudge
 from vguard.watchers.base import WatchContext
+
+log = logging.getLogger(__name__)
 
 STARTING_INTERVAL = 0.1
 MOST_WATCHED = 128  # the oldest processes, a descriptor each
@@ -29,7 +32,7 @@ async def until_serving(watch: WatchContext) -> None:
             if await engine.holds_socket():
                 return None
             if not warned and await ask_health(engine.client) is Health.WELL:
-                watch.say(f"{address} is answered by a process that vguard did not start; that does not count")
+                log.warning(f"{address} is answered by a process that vguard did not start; that does not count")
                 warned = True
         await asyncio.sleep(1 if warned else STARTING_INTERVAL)
 

@@ -5,6 +5,7 @@ The leader watches every other rank and each of those watches the leader, so one
 
 import asyncio
 import errno
+import logging
 import socket
 import time
 from collections.abc import Set
@@ -13,6 +14,8 @@ from functools import partial
 from vguard.aio import in_thread
 from vguard.cluster.rank_links import PeerRanks, RankLink, Rendezvous, find_rendezvous, read_links
 from vguard.watchers.base import WatchContext
+
+log = logging.getLogger(__name__)
 
 INTERVAL = 1.0
 REMINDER = 120.0
@@ -63,7 +66,7 @@ class RankAnnouncer:
     def tell(self, peers: Set[str], alone: bool) -> None:
         watch, rendezvous = self._watch, self._rendezvous
         for host in sorted(peers - self._joined):
-            watch.say(f"joined {self.other} at {host}, and watching the connections to it")
+            log.info(f"joined {self.other} at {host}, and watching the connections to it")
         self._joined |= peers
         watch.seen.awaits = self.other if alone and not rendezvous.leads else None
         if watch.seen.awaits:
@@ -73,7 +76,7 @@ class RankAnnouncer:
         elif watch.clock() - self._said >= REMINDER:
             self._said = watch.clock()
             whom = "the other ranks" if rendezvous.leads else self.other
-            watch.say(
+            log.warning(
                 f"waiting for {whom}: no connection on port {rendezvous.store_port or rendezvous.handshake_port} yet"
             )
 

@@ -1,6 +1,7 @@
 """Shows the stages of a start, and applies --start-timeout."""
 
 import asyncio
+import logging
 import time
 from functools import partial
 
@@ -10,15 +11,17 @@ from vguard.policy.start import StartJudge
 from vguard.watchers.base import WatchContext
 from vguard.watchers.hang_evidence import gather_evidence
 
+log = logging.getLogger(__name__)
+
 _TICK = 0.25
 _LONGEST_PAUSE_BETWEEN_COUNTS = 2.0
 
 
 async def watch_start(watch: WatchContext) -> None:
-    log, seen = watch.engine.log, watch.seen
+    output, seen = watch.engine.log, watch.seen
     timeout = watch.settings.start_timeout
     if reason := watch.engine.endpoint.unprobeable:
-        watch.say(f"this launch has no start timeout, since vguard cannot tell when it is up: {reason}")
+        log.warning(f"this launch has no start timeout, since vguard cannot tell when it is up: {reason}")
         timeout = 0
     judge = StartJudge(timeout, watch.clock())
     seen.progressed_at = time.time()
@@ -27,16 +30,16 @@ async def watch_start(watch: WatchContext) -> None:
     counting = asyncio.create_task(_count_traffic(watch, judge, pause))
     try:
         while not counting.done():
-            if line := judge.saw_log(watch.clock(), log.stage, log.milestones):
-                watch.say(line)
+            if line := judge.saw_log(watch.clock(), output.stage, output.milestones):
+                log.info(line)
             if seen.stage != judge.stage:
                 seen.stage, seen.stage_since = judge.stage, time.time()
             if shown != judge.progressed_at:
                 shown, seen.progressed_at = judge.progressed_at, time.time()
             if reason := judge.stuck(watch.clock()):
-                milestones = log.milestones
+                milestones = output.milestones
                 hang = await gather_evidence(watch, reason)
-                if (shown, milestones) == (judge.progressed_at, log.milestones):
+                if (shown, milestones) == (judge.progressed_at, output.milestones):
                     watch.stuck(hang)
             await asyncio.sleep(_TICK)
         counting.result()

@@ -1,22 +1,24 @@
 """The log scanner of one start, made safe for the pump's threads and the loop to share."""
 
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from vguard.core.failure import Cause, Diagnosis, HostEvidence, LoggedFigures
 from vguard.engine.output.backlog import Backlog
+
+log = logging.getLogger(__name__)
 
 
 class LiveLog:
     """Neither the scanner's faults nor its slowness hold up the output."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self) -> None:
         from vguard.diagnosis.scanner import LogScanner
 
         self._scanner = LogScanner(one_start=True)
         self._lock = threading.Lock()
-        self._warn = warn
         self._warned: set[str] = set()
         self._backlogs: dict[int, Backlog] = {}
         self.bytes_seen = 0
@@ -62,7 +64,7 @@ class LiveLog:
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            self._warn(text)
+            log.warning(text)
 
     def mark_serving(self) -> None:
         with self._lock:

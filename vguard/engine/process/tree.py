@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import marshal
 import os
 import signal
@@ -9,13 +10,15 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import vguard
 from vguard.engine.process import procfs
 from vguard.engine.process.keeper import IGNORED
 from vguard.engine.process.shm_files import ShmFiles
+
+log = logging.getLogger(__name__)
 
 STATUS_TIMEOUT = 5.0
 # The command line names neither vguard nor vLLM, so that killing those by name does not take the keeper with them.
@@ -45,12 +48,11 @@ def _blocked(signals: Iterable[int]) -> Iterator[None]:
 
 
 class ProcessTree:
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self) -> None:
         self.pid = 0
         self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.ended: deque[tuple[int, int]] = deque(maxlen=256)  # pid and status of orphans and of the top process
         self.shm = ShmFiles()
-        self._warn = warn
         self._family = procfs.Descendants(None)
         self._told: set[int] | None = None  # the files that the keeper knows; None while it may be reading its order
         self._listener: asyncio.Task[None] | None = None
@@ -122,7 +124,7 @@ class ProcessTree:
             if await self._read_report():
                 self._told = set()
                 self.share_files()
-                self._warn("the keeper process was killed and has been replaced; vLLM is not affected")
+                log.warning("the keeper process was killed and has been replaced; vLLM is not affected")
 
     def _reap_top(self) -> None:
         if self.exited.done():

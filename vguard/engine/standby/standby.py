@@ -2,10 +2,10 @@
 
 import asyncio
 import json
+import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,8 @@ from vguard.engine.process.tree import ProcessTree
 from vguard.launch.command import is_python
 from vguard.launch.edit import command_line, environment
 from vguard.launch.install import Install
+
+log = logging.getLogger(__name__)
 
 CHILD = Path(__file__).with_name("standby_child.py")
 TOUCHED_GPU = 3  # the child's exit status
@@ -36,8 +38,8 @@ class StandbyProcess:
 
 
 class Standby:
-    def __init__(self, install: Install, outlets: Outlets, say: Callable[[str], None]) -> None:
-        self._install, self._outlets, self._say = install, outlets, say
+    def __init__(self, install: Install, outlets: Outlets) -> None:
+        self._install, self._outlets = install, outlets
         self._spare: StandbyProcess | None = None
         self._unfit = False
         self._turn = asyncio.Lock()
@@ -50,7 +52,7 @@ class Standby:
             entry = self._entry(launch)
             if entry is None:
                 self._unfit = True
-                self._say("no standby: it needs vLLM's own `vllm serve` or `python -m`, with no wrapper around it")
+                log.warning("no standby: it needs vLLM's own `vllm serve` or `python -m`, with no wrapper around it")
                 return
             spare = self._spare = await self._start(entry, environment(launch))
         loop = asyncio.get_running_loop()
@@ -58,7 +60,7 @@ class Standby:
         while self._spare is spare and not spare.tree.exited.done():
             await asyncio.sleep(0.1)
             if self._spare is spare and _has_spoken(spare.link):
-                self._say(f"standby ready after {duration(loop.time() - began)}")
+                log.info(f"standby ready after {duration(loop.time() - began)}")
                 return
         async with self._turn:
             if self._spare is spare:
@@ -77,7 +79,7 @@ class Standby:
     async def _start(self, entry: list[str], env: dict[str, str]) -> StandbyProcess:
         packages = await in_thread(partial(_packages, self._install))
         ours, theirs = socket.socketpair()
-        tree, pump = ProcessTree(self._say), OutputPump(self._outlets)
+        tree, pump = ProcessTree(), OutputPump(self._outlets)
         try:
             with theirs:
                 command = [entry[0], str(CHILD), str(theirs.fileno()), *entry[1:]]
@@ -108,14 +110,14 @@ class Standby:
                 spare.link.settimeout(1)
                 spare.link.sendall(json.dumps(command_line(launch)[len(launch.program) :]).encode() + b"\n")
             except (OSError, asyncio.TimeoutError) as error:
-                self._say(f"starting cold: {str(error) or 'the packages could not be listed in time'}")
+                log.warning(f"starting cold: {str(error) or 'the packages could not be listed in time'}")
                 await self._discard(spare)
                 return None
             self._spare = None
             spare.tree.send(signal.SIGCONT, everyone=True)  # whatever froze the last start may have frozen it too
             # Closed with its one byte unread, the socket would reset the other end.
             spare.tree.exited.add_done_callback(lambda _: spare.link.close())
-            self._say("starting from the standby")
+            log.info("starting from the standby")
             return spare
 
     async def close(self) -> None:
@@ -128,7 +130,7 @@ class Standby:
         status = spare.tree.exited.result()
         self._unfit = status == TOUCHED_GPU
         why = "vLLM's imports take GPU memory here" if self._unfit else f"it ended with status {status}"
-        self._say(f"no standby, so the next start is cold: {why}")
+        log.warning(f"no standby, so the next start is cold: {why}")
         await self._discard(spare)
 
     async def _discard(self, spare: StandbyProcess) -> None:
