@@ -1,4 +1,4 @@
-# vguard's settings, for `vguard --settings vguard.yaml serve MODEL ...`. docs/settings.md explains each.
+# vguard's settings, for `vguard --settings vguard.yaml serve MODEL ...`. docs/reference/settings.md explains each.
 # The values in force here are the defaults. vLLM's own options do not belong in this file.
 
 mode: act             # observe: only say what vguard would do. off: become vLLM

@@ -1,4 +1,3 @@
-import runpy
 from pathlib import Path
 
 import click
@@ -168,8 +167,3 @@ def test_the_example_file_holds_the_defaults_and_every_option(load):
     assert load(file=text) == Settings()
     assert [option.key for option in OPTIONS if f"{option.key}: " not in text] == []
     assert load(file=text.partition("\n\n")[2].replace("\n# ", "\n")).admin == ("127.0.0.1", 9100)
-
-
-def test_the_page_is_current():
-    script = runpy.run_path(str(ROOT / "scripts/gen_settings_doc.py"))
-    assert script["PAGE"].read_text() == script["page"](), "run scripts/gen_settings_doc.py"

@@ -1,12 +1,8 @@
 """Messages that the labelled cases do not hold, and the hints and figures that aim a remedy."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.diagnosis.logs import API, ENGINE, OOM, SERVING, STARTING, crash, failed_start, logged, scan, stats
-from tests.support import ROOT
 from vguard.core.failure import Cause, Hint, LoggedFigures
 from vguard.diagnosis.advice import advice_for
 from vguard.diagnosis.signatures import SIGNATURES
@@ -223,10 +219,3 @@ def test_no_message_is_hidden_by_a_signature_of_another_cause_above_it():
 
 def test_every_cause_has_advice():
     assert all(advice_for(cause) for cause in Cause)
-
-
-def test_the_cause_reference_is_current():
-    page = subprocess.run(
-        [sys.executable, ROOT / "scripts/gen_causes_doc.py", "-"], capture_output=True, check=True
-    ).stdout
-    assert page == (ROOT / "docs/causes.md").read_bytes(), "run scripts/gen_causes_doc.py"

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -8,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.preflight import GIB, LLAMA_8B, MIB, VISION, checked, facts_for, gpus, launch
-from tests.support import ROOT, shared_file
+from tests.support import shared_file
 from vguard.cli.views.check import check_document, check_text
 from vguard.core.facts import Facts, VllmSupport
 from vguard.core.version import NEWEST
@@ -107,8 +105,3 @@ def test_no_arguments_crash_a_rule_or_the_report(sizes, switches, version, confi
     document = json.loads(json.dumps(check_document(subject, findings, fit, str), allow_nan=False))
     assert len(document["findings"]) == len(findings)
     assert ("vLLM would fail" in check_text(subject, findings, fit, str, 80)) == bool(errors(findings))
-
-
-def test_the_rule_reference_is_fresh():
-    page = subprocess.run([sys.executable, ROOT / "scripts/gen_rules_doc.py", "-"], capture_output=True, check=True)
-    assert page.stdout == (ROOT / "docs/rules.md").read_bytes(), "run scripts/gen_rules_doc.py"

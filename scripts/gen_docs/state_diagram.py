@@ -1,10 +1,8 @@
-#!/usr/bin/env python3
-"""Draws the state diagram in docs/architecture.md, by running the state machine through every step that it can take."""
+"""The state diagram, drawn by running the state machine through every step that it can take."""
 
 import re
 import signal
 from collections import defaultdict
-from pathlib import Path
 
 from vguard.core.failure import Cause, Diagnosis, LoggedFigures, Obstacle
 from vguard.core.version import NEWEST
@@ -15,7 +13,6 @@ from vguard.policy.state import MachineState, RunConfig, RunState
 from vguard.recovery.situation import RecoveryContext
 from vguard.settings import Settings
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/architecture.md"
 EVENTS = (
     events.Tick(),
     events.ReadinessChecked(None),
@@ -54,9 +51,9 @@ def diagram() -> str:
     return "\n".join(["```mermaid", "stateDiagram-v2", f"    [*] --> {MachineState().step.value}", *lines, "```"])
 
 
-def page() -> str:
-    return re.sub(r"```mermaid\n.*?```", lambda _: diagram(), PAGE.read_text(), flags=re.DOTALL)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())
+def redrawn(page: str) -> str:
+    """`page` with the current diagram in place of its old one."""
+    text, count = re.subn(r"```mermaid\nstateDiagram.*?```", lambda _: diagram(), page, flags=re.DOTALL)
+    if count != 1:
+        raise SystemExit(f"The page must hold one mermaid block that starts with stateDiagram-v2, and holds {count}.")
+    return text
