@@ -6,7 +6,7 @@ Run it with the Python of an environment that has that release:
     /path/to/vllm-env/bin/python scripts/refresh_flags.py [--check]
 
 It builds vLLM's own parser and records what each flag takes. Flags that are gone keep their entry and gain `removed`.
-Afterwards raise NEWEST in vguard/model/version.py, and name successors in vguard/launch/hints.py.
+Afterwards raise NEWEST in vguard/releases/known.py, and name successors in vguard/releases/hints.py.
 """
 
 import argparse

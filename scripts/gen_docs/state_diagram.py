@@ -5,12 +5,12 @@ import signal
 from collections import defaultdict
 
 from vguard.core.failure import Cause, Diagnosis, LoggedFigures, Obstacle
-from vguard.core.version import NEWEST
 from vguard.launch.read import read_serve
 from vguard.policy import events
 from vguard.policy.machine import advance
 from vguard.policy.state import MachineState, RunConfig, RunState
 from vguard.recovery.situation import RecoveryContext
+from vguard.releases.known import NEWEST
 from vguard.settings import Settings
 
 EVENTS = (

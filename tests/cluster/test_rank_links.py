@@ -19,8 +19,8 @@ from vguard.cluster.rank_links import (
     find_rendezvous,
     read_links,
 )
-from vguard.core.version import NEWEST
 from vguard.launch.read import read_serve
+from vguard.releases.known import NEWEST
 from vguard.watchers.base import Observations, WatchContext
 from vguard.watchers.ranks import RankAnnouncer, outlive_leader
 

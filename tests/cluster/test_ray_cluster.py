@@ -14,9 +14,9 @@ from vguard.cluster.ray_deaths import ask_ray_why, with_deaths
 from vguard.cluster.ray_probe import MARK, count
 from vguard.cluster.ray_query import ActorDeath, RayReport, ask, read_report
 from vguard.core.failure import Cause, Diagnosis
-from vguard.core.version import NEWEST
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_serve
+from vguard.releases.known import NEWEST
 
 HEAD = RayTarget("10.0.0.1:6379")
 RAY = "--distributed-executor-backend ray -tp 2"

@@ -4,9 +4,10 @@ import pytest
 
 from tests.launch import command_lines
 from vguard.core.launch import Change
-from vguard.core.version import NEWEST, OLDEST, Version, parse_version
+from vguard.core.version import Version, parse_version
 from vguard.launch.edit import arguments, can_change, command_line, environment
 from vguard.launch.read import read_command, read_serve
+from vguard.releases.known import NEWEST, OLDEST
 
 
 def read(words, version="0.35.0"):

@@ -5,12 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import shared_file
-from vguard.core.version import NEWEST, OLDEST, Version, parse_version
+from vguard.core.version import Version, parse_version
 from vguard.launch.edit import command_line
 from vguard.launch.endpoint import endpoint, instance_name
 from vguard.launch.read import read_command, read_serve, wants_help
 from vguard.launch.secrets import masked_command
 from vguard.releases.hints import nearest_flag, successor
+from vguard.releases.known import NEWEST, OLDEST, at_least
 from vguard.releases.table import entries, has_flag
 
 MODULE = "vllm.entrypoints.openai.api_server"
@@ -189,7 +190,7 @@ def test_the_table_agrees_with_the_outside_ranges():
         if flag.startswith("--guided-decoding-"):  # the ranges end these at 0.10.2, but vLLM's source has them longer
             span[-1] = Version(0, 11, 2)
     for version in {end for span in spans.values() for end in span}:
-        expected = {flag for flag, span in spans.items() if span[0] <= version <= span[-1]}
+        expected = {flag for flag, span in spans.items() if at_least(version, span[0]) and at_least(span[-1], version)}
         assert {flag for flag in entries() if has_flag(version, flag)} == expected, version
 
 

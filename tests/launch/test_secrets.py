@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vguard.core.launch import Change
-from vguard.core.version import NEWEST, OLDEST
 from vguard.launch.read import read_command, read_serve
 from vguard.launch.secret_names import is_secret_flag
 from vguard.launch.secrets import Scrubber, masked_command
+from vguard.releases.known import NEWEST, OLDEST
 from vguard.releases.table import entries
 
 SECRET = "Zq8xw3Lm9Tr"

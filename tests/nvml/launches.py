@@ -1,5 +1,5 @@
 from vguard.core.launch import Launch
-from vguard.core.version import NEWEST
+from vguard.releases.known import NEWEST
 
 
 def launch_with(options=None, env=None, version=NEWEST, **fields):

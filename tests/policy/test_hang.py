@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from vguard.core.gpu import Gpu
 from vguard.core.samples import EngineSample, ProbeAnswer, ProbeOutcome
-from vguard.core.version import NEWEST, Version
+from vguard.core.version import Version
 from vguard.launch.read import read_command
 from vguard.policy.hang import CheckLoop, HangJudge, HangTimeouts, ProbeEngine, ReportHang, ScrapeMetrics, Warn
+from vguard.releases.known import NEWEST
 from vguard.watchers.hang import gpus_are_idle, is_all_local
 
 SERVED, ASLEEP = ProbeAnswer(ProbeOutcome.SERVED), ProbeAnswer(ProbeOutcome.ASLEEP)

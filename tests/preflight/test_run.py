@@ -9,13 +9,13 @@ from tests.preflight import GIB, LLAMA_8B, MIB, VISION, checked, facts_for, gpus
 from tests.support import shared_file
 from vguard.cli.views.check import check_document, check_text
 from vguard.core.facts import Facts, VllmSupport
-from vguard.core.version import NEWEST
 from vguard.host.facts import gather_facts
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_command, read_serve
 from vguard.preflight.fit import summarize
 from vguard.preflight.rule import rule
 from vguard.preflight.run import rule_ids, run_rule, run_rules
+from vguard.releases.known import NEWEST
 
 TWO_ERRORS = "-tp 2 --enable-auto-tool-choice"
 SMALL_SHM = Facts(shm_free=64 * MIB)

@@ -10,10 +10,11 @@ import pytest
 from tests.launch import command_lines
 from tests.support import ROOT
 from vguard.core.launch import Change
-from vguard.core.version import NEWEST, parse_version
+from vguard.core.version import parse_version
 from vguard.launch.edit import arguments, can_change
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_command
+from vguard.releases.known import NEWEST
 from vguard.releases.table import spellings
 
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("arguments")]  # they share one vLLM

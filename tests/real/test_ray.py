@@ -12,9 +12,9 @@ from tests.support import is_running, wait_for
 from tests.support.real import START_TIMEOUT, titled
 from vguard.cluster.ray_cluster import ray_obstacle
 from vguard.core.failure import Cause
-from vguard.core.version import NEWEST
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_serve
+from vguard.releases.known import NEWEST
 
 # They share the second cluster; and a group is begun early, so that these long tests do not end the run alone.
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("ray")]

@@ -139,5 +139,5 @@ def check_promises(story):
     assert set(read.remarks) <= set(base.remarks)
     for change in story.history.changes:
         assert change.name in (*names.FLAGS, *names.VARIABLES)
-        assert not change.is_flag or has_flag(base.assumed_version, change.name)
+        assert not change.is_flag or has_flag(base.version, change.name)
         assert read.get(change.name) == change.new

@@ -2,10 +2,11 @@ import pytest
 
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Change, Endpoint
-from vguard.core.version import NEWEST, parse_version
+from vguard.core.version import parse_version
 from vguard.launch.endpoint import endpoint, instance_name
 from vguard.launch.read import read_command, read_serve
 from vguard.releases import defaults
+from vguard.releases.known import NEWEST
 
 RAY = "-tp 2 --distributed-executor-backend ray"
 

@@ -3,7 +3,7 @@ import json
 import runpy
 
 from tests.support import ROOT
-from vguard.core.version import NEWEST
+from vguard.releases.known import NEWEST
 
 
 def test_a_refresh_adds_renames_and_retires_flags():

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from vguard.core.facts import Attention, ModelFacts, ModelShape
 from vguard.core.launch import Launch
+from vguard.releases import features
+from vguard.releases.known import is_known
 
 Config = Mapping[str, Any]
 
@@ -156,9 +158,9 @@ def _lengths(launch: Launch, text: Config) -> tuple[int | None, int | None]:
         if not isinstance(factor, int | float) or not 0 < factor < 2**20:
             continue
         scaled = int(((kind == "yarn" and count(rope, "original_max_position_embeddings")) or base) * factor)
-        if kind not in _YARN or launch.assumed_version < (0, 30):
+        if kind not in _YARN or features.YARN_MULTIPLIES_LENGTH.holds_for(launch.version):
             default = longest = scaled
-        if not launch.version_known:
+        if not is_known(launch.version):
             longest = max(base, scaled)
     return default, max(longest, stated or 0)
 

@@ -11,6 +11,7 @@ from vguard.checkpoint.location import ModelLocation, ModelUnknown, is_offline, 
 from vguard.checkpoint.weights import size_by_name, weigh
 from vguard.core.facts import Download, ModelFacts
 from vguard.core.launch import Launch
+from vguard.releases import features
 
 _SENTENCE_KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
@@ -78,7 +79,7 @@ def _with_other_lengths(launch: Launch, folder: Path, model: ModelFacts) -> Mode
         if stated := _stated(folder / f"sentence_{kind}_config.json", "max_seq_length"):
             return replace(model, max_len=stated, longest=stated, length_certain=False)
     # Later releases ask the tokenizer only for encoders, whose length is never certain.
-    if (0, 9, 1) <= launch.assumed_version < (0, 11, 1):
+    if features.TOKENIZER_LIMITS_LENGTH.holds_for(launch.version):
         stated = _stated(folder / "tokenizer_config.json", "model_max_length")
         if stated and stated < (model.max_len or 0):
             return replace(model, length_certain=False)

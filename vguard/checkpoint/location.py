@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vguard.core.launch import Launch
+from vguard.releases import defaults, features
 
 _REPOSITORY = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -27,7 +28,9 @@ def model_name(launch: Launch) -> str | None:
     """The model as the user named it, or the one that vLLM takes if none is named."""
     if launch.opaque:
         return None
-    return launch.text("--model") or ("Qwen/Qwen3-0.6B" if launch.assumed_version >= (0, 11) else None)
+    return launch.text("--model") or (
+        defaults.MODEL if features.SERVES_A_DEFAULT_MODEL.holds_for(launch.version) else None
+    )
 
 
 def local_path(launch: Launch) -> str | None:

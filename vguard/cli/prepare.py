@@ -7,9 +7,10 @@ from pathlib import Path
 
 from vguard.core.exits import NOT_FOUND, Refusal
 from vguard.core.launch import Launch
-from vguard.core.version import Version, parse_version
+from vguard.core.version import Version
 from vguard.launch.install import Install, find_vllm, inspect_install
 from vguard.launch.read import as_development_build, read_command, read_serve
+from vguard.releases.known import installed_release
 from vguard.settings import Settings
 
 
@@ -55,6 +56,4 @@ def _for_build(launch: Launch, settings: Settings, install: Install) -> Launch:
 
 
 def _version(settings: Settings, install: Install) -> Version | None:
-    version = parse_version(settings.vllm_version or install.version_text or "")
-    # A build from a checkout without tags calls itself 0.1.dev123.
-    return version if version and version >= (0, 2) else None
+    return installed_release(settings.vllm_version or install.version_text or "")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from vguard.core.version import NEWEST, Version, is_known
+from vguard.core.version import Version
 
 Value = str | int | float | bool | list[Any] | dict[str, Any] | None
 
@@ -57,20 +57,12 @@ class Launch:
     program: tuple[str, ...]  # the words before vLLM's arguments; the whole command if `opaque`
     words: tuple[str, ...] = field(repr=False)  # vLLM's arguments as the user gave them
     env: Mapping[str, str] = field(repr=False)
-    version: Version | None
+    version: Version | None  # None if it cannot be read; `vguard.releases` says what follows from it
     # What vLLM reads from `words` and `--config`, by full flag. The model is under `--model`; `auto` lengths are -1.
     options: Mapping[str, Value] = field(repr=False)
     remarks: tuple[ArgumentProblem, ...] = ()
     opaque: bool = False  # vLLM's arguments cannot be seen (`bash -c ...`), so only variables can be changed
     changes: tuple[Change, ...] = ()
-
-    @property
-    def version_known(self) -> bool:
-        return is_known(self.version)
-
-    @property
-    def assumed_version(self) -> Version:
-        return self.version or NEWEST
 
     def given(self, name: str) -> Value:
         """The user's own value of a flag or variable."""

@@ -12,7 +12,8 @@ from vguard.core.failure import Cause, Obstacle
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Endpoint, Launch
 from vguard.core.text import size
-from vguard.releases import defaults
+from vguard.releases import defaults, features
+from vguard.releases.known import is_known
 
 TIMEOUT = 120.0
 BRIEF_TIMEOUT = 15.0  # where the start may well work, so that a long wait would itself be the outage
@@ -114,7 +115,7 @@ def _neighbour(launch: Launch, gpu: Gpu) -> Obstacle | None:
     takes_the_rest = extensible and launch.get("--gpu-memory-utilization") is None
     if free >= (wanted / 2 if takes_the_rest else wanted):
         return None
-    checks = launch.version_known and launch.assumed_version >= (0, 9, 1) and not extensible
+    checks = is_known(launch.version) and features.CHECKS_FREE_GPU_MEMORY.holds_for(launch.version) and not extensible
     # A `vllm preload` daemon in another container looks like a neighbour.
     certain = checks and not launch.opaque and launch.text("--load-format") != "ipc_cache"
     text = f"GPU {gpu.index}, which has {size(free)} free of the {size(wanted)} that vLLM wants"

@@ -1,1 +1,1 @@
-"""Reading and editing vLLM's arguments; its version, defaults and model files."""
+"""Finding vLLM, and reading and editing its arguments."""

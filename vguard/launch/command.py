@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.api_server.entry")
-_CLI_MODULE = "vllm.entrypoints.cli.main"
+from vguard.releases import modules
+
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash", "ksh")
 
 # Behind these, vLLM sees other files, ports or GPUs than we do, so nothing can be concluded from its arguments.
@@ -38,8 +38,8 @@ def locate(command: Sequence[str]) -> VllmInCommand | None:
         if name in _ELSEWHERE:
             return None
         module = word.removeprefix("-m")
-        serve = (name == "vllm" or module == _CLI_MODULE) and tuple(command[at + 1 : at + 2]) == ("serve",)
-        if serve or module in _SERVER_MODULES or word.endswith("vllm/entrypoints/openai/api_server.py"):
+        serve = (name == "vllm" or module == modules.COMMAND_LINE) and tuple(command[at + 1 : at + 2]) == ("serve",)
+        if serve or module in modules.API_SERVERS or word.endswith("vllm/entrypoints/openai/api_server.py"):
             pythons = [place for place in range(at) if is_python(command[place])]
             direct = pythons and all(each.startswith("-") for each in command[pythons[-1] + 1 : at])
             return VllmInCommand(pythons[-1] if direct else at, at + 1 + serve, serve)

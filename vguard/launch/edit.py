@@ -5,12 +5,14 @@ to take a flag away, and for dotted keys, which vLLM would put after ours.
 """
 
 from vguard.core.launch import Change, Launch, Value
-from vguard.core.version import NEWEST, OLDEST, Version
+from vguard.core.version import Version
 from vguard.launch.args.parse import ParsedArguments, parse
 from vguard.launch.args.values import spell
 from vguard.launch.args.words import FlagUse, config_words
 from vguard.launch.command import assignments
-from vguard.releases.table import Flag, find_flag, has_flag, nearest_known
+from vguard.releases import features
+from vguard.releases.known import treated_as
+from vguard.releases.table import Flag, find_flag, is_safe_to_add
 
 
 def environment(launch: Launch) -> dict[str, str]:
@@ -44,7 +46,7 @@ def arguments(launch: Launch) -> list[str]:
     final = {name: value for name, value in final.items() if not _same(value, launch.given(name))}
     if launch.opaque or not final:
         return list(launch.words)
-    version = nearest_known(launch.version)
+    version = treated_as(launch.version)
     uses = reread(launch, list(launch.words)).uses
     dropped: set[int] = set()
     added: list[str] = []
@@ -95,7 +97,7 @@ def _words_for(flag: Flag, value: Value, version: Version, *, from_config: bool)
         if value:
             return [flag.name]
         # Switches gained their --no- form group by group, so on early releases it is used only where it must be.
-        negatable = flag.takes == "toggle" and (flag.may_be_on or version >= (0, 10))
+        negatable = flag.takes == "toggle" and (flag.may_be_on or features.NO_FORM_FOR_ALL_TOGGLES.holds_for(version))
         return [f"--no-{flag.name[2:]}"] if negatable else []
     if flag.takes == "many" and isinstance(value, list):
         return [flag.name, *(spell(flag, item, version) for item in value)] if value else []
@@ -115,11 +117,8 @@ def can_change(launch: Launch, flag: str, value: Value) -> bool:
     shape = find_flag(launch.version, flag)
     if launch.opaque or shape is None:
         return False
-    if launch.version != nearest_known(launch.version) and launch.given(flag) is None:
-        # With no version to go by, add only what every release has.
-        always = find_flag(OLDEST, flag)
-        if always is None or not has_flag(NEWEST, flag) or always.is_switch != shape.is_switch:
-            return False
+    if launch.given(flag) is None and not is_safe_to_add(launch.version, flag, shape):
+        return False
     before = reread(launch, arguments(launch))
     after = reread(launch, arguments(launch.with_changes([Change(flag, None, value, "")])))
     read = after.options.get(shape.name)

@@ -5,6 +5,7 @@ import re
 import zlib
 
 from vguard.core.launch import Endpoint, Launch
+from vguard.releases import features
 
 DEFAULT_PORT = 8000
 _CERT_REQUIRED = 2
@@ -48,7 +49,7 @@ def _api_keys(launch: Launch) -> tuple[str, ...]:
     given = launch.get("--api-key")
     flag = tuple(str(key) for key in (given if isinstance(given, list) else [given]) if key)
     variable = tuple(key for key in [launch.text("VLLM_API_KEY")] if key)
-    if launch.version is not None and (0, 2) <= launch.version < (0, 8, 3):
+    if features.API_KEY_VARIABLE_BEATS_FLAG.holds_for(launch.version):
         return variable or flag
     return flag if given else variable
 

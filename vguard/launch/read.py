@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import takewhile
 
 from vguard.core.launch import Launch, Value
-from vguard.core.version import Version, is_known
+from vguard.core.version import Version
 from vguard.launch.args.config_file import read_config
 from vguard.launch.args.parse import parse
 from vguard.launch.args.words import ConfiguredLaunch
 from vguard.launch.command import assignments, changes_the_setting, inside_shell, locate
 from vguard.launch.edit import reread
-from vguard.releases.table import nearest_known
+from vguard.releases.known import is_known, next_minor, treated_as
 
 # What is kept of a command that we can read but neither check nor edit: enough to find its server.
 _ENDPOINT_FLAGS = (
@@ -46,7 +46,7 @@ def as_development_build(launch: Launch) -> Launch:
     """A nightly is numbered after the last tag, and may already take what only the next release does."""
     if launch.version is None:
         return launch
-    later = reread(replace(launch, version=Version(launch.version.major, launch.version.minor + 1)), list(launch.words))
+    later = reread(replace(launch, version=next_minor(launch.version)), list(launch.words))
     lasting = {(remark.kind, remark.flag) for remark in later.remarks}
     remarks = (
         remark
@@ -62,7 +62,7 @@ def _read(
 ) -> Launch:
     found = locate(program)
     wrapped = found is not None and found.start > 0
-    config = read_config(words, nearest_known(version), serve=serve)
+    config = read_config(words, treated_as(version), serve=serve)
     remarks = config.remarks
     unread = not config.words and any(remark.kind == "config-file" for remark in remarks)
     # A wrapper may change the folder, or write the file.

@@ -46,11 +46,6 @@ def note(message: str, remedy: str = "") -> Finding:
     return Finding("", "note", message, remedy)
 
 
-def since(launch: Launch, *version: int) -> bool:
-    """Whether the launch's vLLM is known, and is at least `version`."""
-    return launch.version_known and launch.assumed_version >= version
-
-
 def degree(launch: Launch, kind: str) -> int:
     """The size of one kind of parallelism: tensor, pipeline, data, decode-context or prefill-context."""
     return max(1, launch.integer(f"--{kind}-parallel-size") or 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from vguard.core.failure import Cause, Hint
 from vguard.recovery.remedies import batches, memory, switches
-from vguard.recovery.situation import Knob, Situation, together
+from vguard.recovery.situation import Adjustment, Situation, together
 
 IDLE_ENOUGH = 60.0  # an engine with no work for this long did not die of its load
 
@@ -13,7 +13,7 @@ IDLE_ENOUGH = 60.0  # an engine with no work for this long did not die of its lo
 class Remedy:
     name: str  # saved in the history, so it is never changed
     outcome: str  # completes "the next start ..."
-    knob: Knob
+    adjust: Adjustment
     once: bool = False  # otherwise it is taken again until it reaches a floor
     on_repeat: bool = False  # the first such failure in a day gets an unchanged restart
 
@@ -116,9 +116,9 @@ def _hang(s: Situation) -> tuple[Remedy, ...]:
     """A step timeout comes last: it did not end this hang, and a longer one delays finding the next."""
     starved = batches.can_starve_encoder(s) and s.length is not None and s.batch < s.length
     if starved:
-        return (LARGER_BATCH, *_on_repeat(V0, STEP_TIMEOUT))  # a smaller B would make it worse
+        return (LARGER_BATCH, *_on_repeat(V0, STEP_TIMEOUT))  # a smaller batch would make it worse
     if batches.can_starve_encoder(s):
-        return _on_repeat(V0, replace(SMALLER_BATCHES, knob=batches.fewer_sequences), STEP_TIMEOUT)
+        return _on_repeat(V0, replace(SMALLER_BATCHES, adjust=batches.fewer_sequences), STEP_TIMEOUT)
     return _on_repeat(SMALLER_BATCHES, STEP_TIMEOUT)
 
 

@@ -177,7 +177,7 @@ def _next_remedy(s: Situation) -> tuple[Remedy, list[ProposedChange], History] |
     for remedy in ladder(s):
         if (remedy.on_repeat and not repeat) or (remedy.once and remedy.name in s.history.spent):
             continue
-        if moves := remedy.knob(s):
+        if moves := remedy.adjust(s):
             changes = tuple(move.change for move in moves)
             lossy = tuple(move.change.name for move in moves if move.lossy)
             hints = tuple(hint for hint in Hint if hint in s.hints)

@@ -9,7 +9,7 @@ from vguard.core.launch import Change, Launch
 from vguard.core.text import printable
 from vguard.recovery import names
 from vguard.recovery.situation import ProposedChange, Situation
-from vguard.releases import defaults
+from vguard.releases import defaults, features
 
 
 def propose(moves: Sequence[ProposedChange], launch: Launch, degrade: str) -> str:
@@ -19,7 +19,7 @@ def propose(moves: Sequence[ProposedChange], launch: Launch, degrade: str) -> st
         listed = ", ".join(change.name for change in changes)  # the values rest on arguments that were not seen
         return f"vguard cannot see vLLM's arguments in this command, so change {listed} yourself"
     words = printable(" ".join(_spell(change, launch) for change in changes))
-    gains = "; ".join(dict.fromkeys(change.reason.partition(": ")[2] for change in changes))
+    gains = "; ".join(dict.fromkeys(move.gain for move in moves))
     if defaults.is_multi_node(launch):
         return f"all ranks must agree, so set this on every one of them: {words}"
     level = "all" if any(move.lossy for move in moves) else "safe"
@@ -34,7 +34,7 @@ def _spell(change: Change, launch: Launch) -> str:
         return name if value else f"--no-{name[2:]}"
     if isinstance(value, list):
         return " ".join([name, *map(str, value)])
-    if isinstance(value, dict) and name == names.MM_LIMIT and launch.assumed_version < (0, 10):
+    if isinstance(value, dict) and name == names.MM_LIMIT and features.MM_LIMIT_TAKES_PAIRS.holds_for(launch.version):
         value = ",".join(f"{modality}={count}" for modality, count in value.items())
     text = shlex.quote(json.dumps(value) if isinstance(value, dict) else str(value))
     return f"{name} {text}" if change.is_flag else f"{name}={text}"

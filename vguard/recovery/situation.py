@@ -1,4 +1,4 @@
-"""What a remedy is aimed by: the launch that failed, what it logged, and what may be changed."""
+"""What a remedy is chosen from: the launch that failed, what it logged, and what may be changed."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -29,6 +29,7 @@ class RecoveryContext:
 
 class ProposedChange(NamedTuple):
     change: Change
+    gain: str  # what it achieves, such as "fewer requests run at once"
     lossy: bool  # may reject requests that fitted before
 
 
@@ -77,7 +78,7 @@ class Situation:
 
     @property
     def chunked_prefill(self) -> bool:
-        """Whether B may be below L. vLLM logs B only when it may."""
+        """Whether --max-num-batched-tokens may be below --max-model-len. vLLM logs the former only when it may."""
         known = defaults.chunked_prefill(self.launch)
         return self.figures.batched_tokens is not None if known is None else known
 
@@ -94,28 +95,29 @@ class Situation:
             or new == self.launch.get(name)
             or (lossy and self.context.degrade != "all")
             or (change.is_flag and (self.launch.opaque or not can_change(self.launch, name, new)))
-            or any(_as_far(change, barred) for barred in self.history.barred)
+            or any(_goes_as_far_as(change, barred) for barred in self.history.barred)
         ):
             return []
-        return [ProposedChange(change, lossy)]
+        return [ProposedChange(change, gain, lossy)]
 
     def after(self, moves: Iterable[ProposedChange]) -> "Situation":
         return replace(self, launch=self.launch.with_changes(move.change for move in moves))
 
 
-Knob = Callable[[Situation], list[ProposedChange]]
+# Proposes changes to one or more settings; none if they cannot go further.
+Adjustment = Callable[[Situation], list[ProposedChange]]
 
 
-def together(*knobs: Knob) -> Knob:
-    """Each knob sees the launch as the earlier ones left it, so that floors hold between them."""
+def together(*adjustments: Adjustment) -> Adjustment:
+    """Each adjustment sees the launch as the earlier ones left it, so that floors hold between them."""
 
-    def turn(situation: Situation) -> list[ProposedChange]:
+    def adjust(situation: Situation) -> list[ProposedChange]:
         moves: list[ProposedChange] = []
-        for knob in knobs:
-            moves += knob(situation.after(moves))
+        for adjustment in adjustments:
+            moves += adjustment(situation.after(moves))
         return moves
 
-    return turn
+    return adjust
 
 
 def is_number(value: Value) -> TypeGuard[float]:
@@ -126,7 +128,7 @@ def raises(change: Change) -> bool:
     return is_number(change.old) and is_number(change.new) and change.new > change.old
 
 
-def _as_far(change: Change, barred: Change) -> bool:
+def _goes_as_far_as(change: Change, barred: Change) -> bool:
     if change.name != barred.name:
         return False
     if is_number(change.new) and is_number(barred.new) and raises(change) == raises(barred):

@@ -8,8 +8,8 @@ from vguard.recovery import names
 from vguard.recovery.history_updates import settings_digest, without
 from vguard.recovery.situation import raises
 
-# The same settings served a moment ago without the step, and these do not come and go by chance.
-_TELLING = (
+# Causes that do not occur by chance. If the launch served without the last remedy, they are that remedy's fault.
+_REPEATABLE = (
     Cause.COMPILE_ERROR,
     Cause.CUDA_FAULT,
     Cause.ENGINE_BUG,
@@ -50,10 +50,10 @@ def to_blame(history: History, cause: Cause, failed_before: bool) -> AppliedReme
         return step
     if step.failure.phase != "serving":
         return None  # the start failed without it too, and may only have got further
-    hungrier = any(raises(change) or change.name == names.USE_V1 for change in step.changes)
-    if hungrier and cause in (Cause.GPU_OOM, Cause.KV_CACHE_TOO_SMALL):
+    needs_more_memory = any(raises(change) or change.name == names.USE_V1 for change in step.changes)
+    if needs_more_memory and cause in (Cause.GPU_OOM, Cause.KV_CACHE_TOO_SMALL):
         return step
-    return step if cause in _TELLING or failed_before else None
+    return step if cause in _REPEATABLE or failed_before else None
 
 
 def undo_step(history: History) -> History:

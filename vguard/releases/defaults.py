@@ -5,13 +5,15 @@ from typing import Literal
 
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Launch
-from vguard.releases.table import nearest_known
+from vguard.releases import features
+from vguard.releases.known import is_known
 
 Backend = Literal["uni", "mp", "ray", "external_launcher"]
 _BACKENDS: tuple[Backend, ...] = ("uni", "mp", "ray", "external_launcher")
 
 RAY_GET_TIMEOUT = "RAY_CGRAPH_get_timeout"
 RAY_SUBMIT_TIMEOUT = "RAY_CGRAPH_submit_timeout"
+MODEL = "Qwen/Qwen3-0.6B"  # see features.SERVES_A_DEFAULT_MODEL
 _GIB = 2**30
 
 
@@ -19,13 +21,14 @@ def _count(launch: Launch, flag: str) -> int:
     return max(1, launch.integer(flag) or 1)
 
 
-def _on_v0(launch: Launch) -> bool:
-    return nearest_known(launch.version) < (0, 11) and launch.integer("VLLM_USE_V1") == 0
+def runs_v0(launch: Launch) -> bool:
+    """Whether the launch selects the V0 engine. vLLM may also fall back to it unasked."""
+    return features.V0_ENGINE.holds_for(launch.version) and launch.integer("VLLM_USE_V1") == 0
 
 
 def default_batch(launch: Launch, gpus: Sequence[Gpu] | None) -> tuple[int, int]:
-    """(B, sequences) in force: each as given, else what vLLM picks for the first GPU."""
-    version = nearest_known(launch.version)
+    """--max-num-batched-tokens and --max-num-seqs in force: each as given, else what vLLM picks for the first GPU."""
+    version = launch.version
     tokens, sequences = _batch_for_gpu(launch, gpus[0] if gpus else None)
     if launch.text("--performance-mode") == "throughput":
         tokens, sequences = 2 * tokens, 2 * sequences
@@ -34,32 +37,36 @@ def default_batch(launch: Launch, gpus: Sequence[Gpu] | None) -> tuple[int, int]
     length = launch.integer("--max-model-len") or -1
     if length > 0 and chunked_prefill(launch) is False:
         tokens = max(tokens, length)
-    if length > 0 and version >= (0, 11, 1):
+    if length > 0 and features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(version):
         tokens = min(tokens, sequences * length)
     tokens = given_tokens or tokens
-    if not given_sequences and version >= (0, 11, 1):
+    if not given_sequences and features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(version):
         sequences = min(sequences, tokens)
     return tokens, sequences
 
 
 def _batch_for_gpu(launch: Launch, gpu: Gpu | None) -> tuple[int, int]:
-    version = nearest_known(launch.version)
+    version = launch.version
     name, total = (gpu.name.lower(), gpu.total or 0) if gpu else ("", 0)
-    if _on_v0(launch):
+    if runs_v0(launch):
         return 2048, 256
-    if version >= (0, 28) and total >= 160 * _GIB:
+    if features.HUGE_GPUS_GET_LARGER_BATCHES.holds_for(version) and total >= 160 * _GIB:
         return 16384, 1024
-    if version < (0, 8, 5):
+    if not features.LARGE_GPU_IS_TOLD_BY_MEMORY.holds_for(version):
         large = "h100" in name or "h200" in name
     else:
-        left_out = (version >= (0, 9) and "a100" in name) or (version >= (0, 33) and "gb10" in name)
+        left_out = (features.A100_GETS_SMALL_BATCHES.holds_for(version) and "a100" in name) or (
+            features.GB10_GETS_SMALL_BATCHES.holds_for(version) and "gb10" in name
+        )
         large = total >= 70 * _GIB and not left_out
-    return (8192, 1024) if large else (2048, 1024 if version < (0, 8, 4) else 256)
+    return (
+        (8192, 1024) if large else (2048, 256 if features.SMALL_GPUS_RUN_FEWER_SEQUENCES.holds_for(version) else 1024)
+    )
 
 
 def extensible_kv_cache(launch: Launch) -> bool:
     """Whether the KV cache is sized from memory measured after warm-up. A few KV connectors also turn that off."""
-    if nearest_known(launch.version) < (0, 34):
+    if not features.EXTENSIBLE_KV_CACHE.holds_for(launch.version):
         return False
     asked = launch.switch("--enable-extensible-kv-cache")
     if asked is not None:
@@ -74,12 +81,12 @@ def utilization(launch: Launch) -> float:
         return given
     if extensible_kv_cache(launch):
         return 1.0
-    return 0.92 if nearest_known(launch.version) >= (0, 20) else 0.9
+    return 0.92 if features.HIGHER_DEFAULT_UTILIZATION.holds_for(launch.version) else 0.9
 
 
 def chunked_prefill(launch: Launch) -> bool | None:
     """For a generative decoder. None if it depends on which engine vLLM picks, or on the model."""
-    version = nearest_known(launch.version)
+    version = launch.version
     asked = launch.switch("--enable-chunked-prefill")
     if asked:
         return True
@@ -88,12 +95,12 @@ def chunked_prefill(launch: Launch) -> bool | None:
         or launch.text("--convert") not in (None, "auto", "none")
         or launch.text("--task") not in (None, "auto", "generate")
     )
-    if version >= (0, 11, 1) or _on_v0(launch):
+    if features.V1_CAN_RUN_UNCHUNKED.holds_for(version) or runs_v0(launch):
         if asked is False:
             return False
-        return None if pooling or _on_v0(launch) else True
+        return None if pooling or runs_v0(launch) else True
     # V1 overrides the switch, but vLLM may fall back to V0, which obeys it.
-    surely_v1 = version >= (0, 11) or launch.integer("VLLM_USE_V1") == 1
+    surely_v1 = not features.V0_ENGINE.holds_for(version) or launch.integer("VLLM_USE_V1") == 1
     return None if pooling or (asked is False and not surely_v1) else True
 
 
@@ -104,21 +111,22 @@ def world_size(launch: Launch) -> int:
 
 
 def backend(launch: Launch, gpu_count: int | None) -> Backend | None:
-    """The executor. None for a custom one, or if the choice hangs on something that we cannot see."""
+    """The executor. None for a custom one, or if the choice depends on something that we cannot see."""
     given = launch.text("--distributed-executor-backend")
     if launch.opaque or given:
         return next((name for name in _BACKENDS if name == given), None)
-    version = nearest_known(launch.version)
+    version = launch.version
     workers = world_size(launch)
-    # From 0.11.1 vLLM goes by the workers of all engines.
-    engines = _count(launch, "--data-parallel-size") if version >= (0, 11, 1) else 1
+    engines = (
+        _count(launch, "--data-parallel-size") if features.BACKEND_CHOICE_COUNTS_ALL_ENGINES.holds_for(version) else 1
+    )
     if workers * engines == 1:
         return "uni"
     if _count(launch, "--nnodes") > 1:
         return "mp"
     if launch.text("--data-parallel-backend") == "ray":
         return "ray"
-    if version < (0, 11, 1):
+    if features.TURNS_TO_RAY_WHEN_SHORT_OF_GPUS.holds_for(version):
         if not gpu_count:
             return None
         return "ray" if gpu_count < workers else "mp"
@@ -130,28 +138,36 @@ def uses_ray(launch: Launch, gpu_count: int | None) -> bool:
 
 
 def uses_compiled_graph(launch: Launch, gpu_count: int | None) -> bool:
-    version = nearest_known(launch.version)
-    if version >= (0, 33) or backend(launch, gpu_count) != "ray":
+    version = launch.version
+    if not features.RAY_COMPILED_GRAPH.holds_for(version) or backend(launch, gpu_count) != "ray":
         return False
-    if _on_v0(launch):
+    if runs_v0(launch):
         return bool(launch.integer("VLLM_USE_RAY_COMPILED_DAG"))
     message_queues = launch.integer("VLLM_USE_RAY_V2_EXECUTOR_BACKEND")
-    if version < (0, 20):
+    if not features.RAY_MESSAGE_QUEUES.holds_for(version):
         return True
-    return version < (0, 21) if message_queues is None else not message_queues
+    return (
+        not features.RAY_MESSAGE_QUEUES_BY_DEFAULT.holds_for(version) if message_queues is None else not message_queues
+    )
 
 
 def ray_timeouts(launch: Launch) -> dict[str, int | None]:
     """Seconds in force for a compiled graph; None where Ray cannot parse the value."""
-    # Earlier releases set 300 too, but only after Ray has read the variable.
-    unset = {RAY_GET_TIMEOUT: 300 if nearest_known(launch.version) >= (0, 9, 2) else 10, RAY_SUBMIT_TIMEOUT: 10}
+    unset = {
+        RAY_GET_TIMEOUT: 300 if features.SETS_RAY_GET_TIMEOUT.holds_for(launch.version) else 10,
+        RAY_SUBMIT_TIMEOUT: 10,
+    }
     return {name: launch.integer(name) if launch.get(name) is not None else value for name, value in unset.items()}
 
 
 def step_timeout(launch: Launch) -> float:
     """How long vLLM, or Ray for it, waits for one step. Where there is no limit, the later default of 300 s."""
-    version = nearest_known(launch.version)
-    seconds = launch.integer("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS") if version >= (0, 9, 2) else None
+    version = launch.version
+    seconds = (
+        launch.integer("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS")
+        if features.STEP_TIMEOUT_VARIABLE.holds_for(version)
+        else None
+    )
     # With no count of GPUs, an old release that was not told its executor may yet pick Ray.
     if uses_compiled_graph(launch, None) or (backend(launch, None) is None and launch.get(RAY_GET_TIMEOUT)):
         seconds = ray_timeouts(launch)[RAY_GET_TIMEOUT]
@@ -184,3 +200,16 @@ def is_multi_node(launch: Launch) -> bool:
         return True
     ray = launch.text("--data-parallel-backend") == "ray"
     return not ray and local_engines(launch) < _count(launch, "--data-parallel-size")
+
+
+def assured_utilization(launch: Launch) -> float:
+    """The least that the default --gpu-memory-utilization can be, since vLLM may drop the extensible cache itself."""
+    return 0.92 if is_known(launch.version) and features.HIGHER_DEFAULT_UTILIZATION.holds_for(launch.version) else 0.9
+
+
+def queue_sizes(launch: Launch) -> tuple[int, int]:
+    """The bytes of /dev/shm for the queue from an engine to its workers, and for each worker's reply queue."""
+    chunk = max(launch.integer("VLLM_MQ_MAX_CHUNK_BYTES_MB") or 16, 1)
+    to_workers = 10 * chunk if features.ENGINE_QUEUE_SIZE_VARIABLE.holds_for(launch.version) else 100
+    replies = 240 if features.LARGER_REPLY_QUEUES.holds_for(launch.version) else 100
+    return to_workers * 2**20, replies * 2**20

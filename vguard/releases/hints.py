@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Iterable
 
 from vguard.core.version import Version
-from vguard.releases.table import entries, nearest_known, release, spellings
+from vguard.releases.known import treated_as
+from vguard.releases.table import entries, is_removed, is_yet_to_come, spellings
 
 _SPECULATION = "--speculative-config"
 _STRUCTURED = "--structured-outputs-config"
@@ -61,12 +62,12 @@ def nearest_flag(version: Version | None, word: str) -> str | None:
 
 def about_unknown(version: Version | None, word: str) -> tuple[str, str]:
     """Why this release has no such flag, and what to do."""
-    version = nearest_known(version)
+    version = treated_as(version)
     name = word if word in entries() else word.replace("--no-", "--", 1)
     entry = entries().get(name, {})
-    if entry and version < release(entry["since"]):
+    if entry and is_yet_to_come(entry, version):
         return f"{word} came with vLLM {entry['since']}, after {version}", f"Upgrade vLLM, or drop {word}."
-    if "removed" in entry and version >= release(entry["removed"]):
+    if is_removed(entry, version):
         new = successor(name)
         return f"{word} was removed in vLLM {entry['removed']}", f"Use {new}." if new else f"Drop {word}."
     message = f"vLLM {version} has no flag {word}"

@@ -10,7 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from vguard.core.version import NEWEST, OLDEST, Version
+from vguard.core.version import Version
+from vguard.releases import features
+from vguard.releases.known import NEWEST, OLDEST, at_least, is_known, is_too_new, release, treated_as
 
 # `toggle` has a --no- form and `nothing` has not; `maybe` takes no value or one; `repeated` collects one at each use.
 Takes = Literal["nothing", "toggle", "maybe", "one", "many", "repeated"]
@@ -38,15 +40,15 @@ class Spelling(NamedTuple):
 HELP = Flag("--help", "nothing")
 
 # Flag, the first release without this shape, and the shape. The first match counts.
-_EARLIER: tuple[tuple[str, tuple[int, ...], Takes, str], ...] = (
-    ("--api-key", (0, 10, 1), "one", "text"),
-    ("--collect-detailed-traces", (0, 8, 5), "one", "text"),
-    ("--enable-chunked-prefill", (0, 8, 5), "maybe", "truth"),
-    ("--ignore-patterns", (0, 8, 5), "repeated", "text"),
-    ("--max-model-len", (0, 8, 4), "one", "int"),
-    ("--max-model-len", (0, 14), "one", "size"),
-    ("--max-num-batched-tokens", (0, 9, 1), "one", "int"),
-    ("--multi-step-stream-outputs", (0, 8, 5), "maybe", "truth"),
+_EARLIER: tuple[tuple[str, str, Takes, str], ...] = (
+    ("--api-key", "0.10.1", "one", "text"),
+    ("--collect-detailed-traces", "0.8.5", "one", "text"),
+    ("--enable-chunked-prefill", "0.8.5", "maybe", "truth"),
+    ("--ignore-patterns", "0.8.5", "repeated", "text"),
+    ("--max-model-len", "0.8.4", "one", "int"),
+    ("--max-model-len", "0.14", "one", "size"),
+    ("--max-num-batched-tokens", "0.9.1", "one", "int"),
+    ("--multi-step-stream-outputs", "0.8.5", "maybe", "truth"),
 )
 
 # What these take is known for every release. Other flags are sure only if they are switches.
@@ -66,31 +68,31 @@ def entries() -> Mapping[str, Mapping[str, Any]]:
     return flags
 
 
-@cache
-def release(text: str) -> Version:
-    return Version(*map(int, text.split(".")))
+def is_yet_to_come(entry: Mapping[str, Any], version: Version) -> bool:
+    return not at_least(version, release(entry["since"]))
 
 
-def nearest_known(version: Version | None) -> Version:
-    """The release to read the arguments as. A build from a checkout without tags calls itself 0.0 or 0.1."""
-    return NEWEST if version is None or version < (0, 2) else max(version, OLDEST)
+def is_removed(entry: Mapping[str, Any], version: Version) -> bool:
+    return "removed" in entry and at_least(version, release(entry["removed"]))
 
 
 @cache
 def spellings(version: Version | None) -> Mapping[str, Spelling]:
     """Every word that this release's parser knows as a flag."""
-    version = nearest_known(version)
+    version = treated_as(version)
     found = {"-h": Spelling(HELP), "--help": Spelling(HELP)}
     derived = {}
     for name, entry in entries().items():
-        if version < release(entry["since"]) or ("removed" in entry and version >= release(entry["removed"])):
+        if is_yet_to_come(entry, version) or is_removed(entry, version):
             continue
         flag = _shape(entry.get("same_as", name), entry, version)
         found[name] = Spelling(flag)
-        found.update({short: Spelling(flag) for short, at in entry.get("short", {}).items() if version >= release(at)})
+        found.update(
+            {short: Spelling(flag) for short, at in entry.get("short", {}).items() if at_least(version, release(at))}
+        )
         if flag.takes == "toggle":
             derived.update(dict.fromkeys(_negations(name, version), Spelling(flag, negated=True)))
-    if version < (0, 12):
+    if features.O_MEANS_COMPILATION_CONFIG.holds_for(version):
         found["-O"] = found["--compilation-config"]
     return derived | found
 
@@ -98,12 +100,16 @@ def spellings(version: Version | None) -> Mapping[str, Spelling]:
 def _shape(name: str, entry: Mapping[str, Any], version: Version) -> Flag:
     takes, kind = entry["takes"], entry.get("type", "text")
     for flag, until, old_takes, old_kind in _EARLIER:
-        if flag == name and version < until:
+        if flag == name and not at_least(version, release(until)):
             takes, kind = old_takes, old_kind
             break
-    if takes == "toggle" and version < (0, 8, 5) and name not in ("--enable-prefix-caching", "--use-tqdm-on-load"):
+    if (
+        takes == "toggle"
+        and not features.NO_FORM_FOR_SWITCHES.holds_for(version)
+        and name not in ("--enable-prefix-caching", "--use-tqdm-on-load")
+    ):
         takes = "nothing"
-    current = version[:2] >= NEWEST[:2]
+    current = at_least(version, Version(NEWEST.major, NEWEST.minor))
     choices = tuple(entry.get("choices", ())) if current else ()
     sure = current or name in _STEADY or takes in ("nothing", "toggle")
     return Flag(name, takes, kind, entry.get("nullable", False), choices, entry.get("may_be_on", False), sure)
@@ -111,7 +117,7 @@ def _shape(name: str, entry: Mapping[str, Any], version: Version) -> Flag:
 
 def _negations(name: str, version: Version) -> list[str]:
     words = [f"--no-{name[2:]}"]
-    if version >= (0, 33):
+    if features.ENABLE_AND_DISABLE_ARE_INVERSES.holds_for(version):
         for one, other in (("--enable-", "--disable-"), ("--disable-", "--enable-")):
             if name.startswith(one):
                 words.append(other + name.removeprefix(one))
@@ -127,3 +133,11 @@ def find_flag(version: Version | None, name: str) -> Flag | None:
 def has_flag(version: Version | None, flag: str) -> bool:
     """`flag` is in full, positive spelling. An unknown version counts as the newest."""
     return find_flag(version, flag) is not None
+
+
+def is_safe_to_add(version: Version | None, name: str, flag: Flag) -> bool:
+    """A flag that vLLM lacks stops it. So where vLLM may be of any age, only one that all releases have is safe."""
+    if version is not None and (is_known(version) or is_too_new(version)):
+        return True
+    oldest = find_flag(OLDEST, name)
+    return oldest is not None and has_flag(NEWEST, name) and oldest.is_switch == flag.is_switch

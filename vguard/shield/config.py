@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vguard.releases import routes
+
 COUNTS = ("held", "replayed", "continued", "quarantined")
 
 
@@ -48,7 +50,7 @@ class ServerTraits:
 @dataclass(frozen=True)
 class ProxyConfig:
     api_keys: tuple[str, ...] = ()
-    guarded: tuple[str, ...] = ("/v1", "/v2", "/inference", "/cohere")
+    guarded: tuple[str, ...] = routes.ALL_GUARDED
     root_path: str = ""
     trusted_proxies: str = "127.0.0.1,::1"
     tls: TlsConfig | None = None

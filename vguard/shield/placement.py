@@ -6,6 +6,7 @@ from typing import Any
 
 from vguard.core.launch import Change, Endpoint, Launch, Value
 from vguard.launch.edit import can_change
+from vguard.releases import features, routes
 from vguard.shield.config import ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
 
 _TLS_OFF: dict[str, Value] = {
@@ -15,9 +16,8 @@ _TLS_OFF: dict[str, Value] = {
     "--ssl-cert-reqs": 0,
     "--enable-ssl-refresh": False,
 }
-_GUARDED_SINCE = {"/v1": (0,), "/v2": (0, 22), "/inference": (0, 22), "/cohere": (0, 27)}
 # Each may treat /v1/completions differently from chat, or the prompt differently from the output.
-_PLUGS = ("--middleware", "--logits-processors", "--watermark-config", "--skip-tokenizer-init")
+_EXTENSIONS = ("--middleware", "--logits-processors", "--watermark-config", "--skip-tokenizer-init")
 
 
 def why_not(launch: Launch, public: Endpoint, mode: str) -> str | None:
@@ -44,7 +44,8 @@ def why_not(launch: Launch, public: Endpoint, mode: str) -> str | None:
 
 
 def takes_socket_file(launch: Launch) -> bool:
-    return bool(launch.get("--uds")) or (launch.version is not None and launch.version >= (0, 10, 1))
+    """Where the version cannot be read, --uds might stop vLLM, so a loopback port is used."""
+    return bool(launch.get("--uds")) or (launch.version is not None and features.UDS_FLAG.holds_for(launch.version))
 
 
 def moves(launch: Launch, address: str | int) -> list[Change]:
@@ -86,11 +87,9 @@ def tls_of(launch: Launch) -> TlsConfig | None:
 def config_for(launch: Launch, public: Endpoint, leftovers: tuple[str, ...]) -> ProxyConfig:
     keep_alive = launch.integer("VLLM_HTTP_TIMEOUT_KEEP_ALIVE")
     keep_alive = 5 if keep_alive is None else max(keep_alive, 0)
-    # With the version unknown, only what every vLLM guards: vLLM checks the rest itself, as it does all.
-    version = launch.version or (0,)
     return ProxyConfig(
         api_keys=public.api_keys,
-        guarded=tuple(prefix for prefix, since in _GUARDED_SINCE.items() if version >= since),
+        guarded=routes.guarded_prefixes(launch.version),
         root_path=launch.text("--root-path") or "",
         trusted_proxies=launch.env.get("FORWARDED_ALLOW_IPS", ProxyConfig.trusted_proxies),
         tls=tls_of(launch),
@@ -106,11 +105,11 @@ def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> ServerTra
     override = override if isinstance(override, dict) else {}
     defaults = {**generation_config, **override}
     is_own_file = launch.text("--generation-config") not in (None, "auto", "vllm")
-    is_cap = is_own_file or launch.assumed_version < (0, 17)  # until then, the model's own file capped requests too
+    is_cap = is_own_file or features.MODEL_GENERATION_CONFIG_CAPS_TOKENS.holds_for(launch.version)
     default, cap = defaults.get("max_new_tokens"), (defaults if is_cap else override).get("max_new_tokens")
     structured = launch.get("--structured-outputs-config")
     return ServerTraits(
-        token_ids=launch.assumed_version >= (0, 10, 2) and not any(map(launch.get, _PLUGS)),
+        token_ids=features.RETURNS_TOKEN_IDS.holds_for(launch.version) and not any(map(launch.get, _EXTENSIONS)),
         reasoning_parser=bool(
             launch.get("--reasoning-parser") or (isinstance(structured, dict) and structured.get("reasoning_parser"))
         ),

@@ -9,9 +9,9 @@ import pytest
 from tests.nvml.launches import launch_with
 from vguard.core.launch import Endpoint
 from vguard.core.samples import ProbeOutcome
-from vguard.core.version import NEWEST
 from vguard.engine.probes.token_probe import TokenProbe
 from vguard.launch.read import read_command
+from vguard.releases.known import NEWEST
 
 OK = (200, {})
 # As 0.8 answers on a route that its model lacks.

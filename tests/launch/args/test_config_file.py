@@ -2,9 +2,10 @@ import os
 
 import pytest
 
-from vguard.core.version import NEWEST, Version
+from vguard.core.version import Version
 from vguard.launch.endpoint import endpoint
 from vguard.launch.read import read_command, read_serve
+from vguard.releases.known import NEWEST
 
 CLEAN = "model: a/m\nport: 9000\nmax-model-len: 32K\ngpu-memory-utilization: 0.8\nenforce-eager: true\n"
 OPTIONS = {

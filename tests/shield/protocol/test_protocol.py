@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vguard.releases.routes import CHAT, COMPLETIONS
 from vguard.shield.config import ProxyConfig, ServerTraits
 from vguard.shield.protocol import errors
 from vguard.shield.protocol.errors import DeathSign
-from vguard.shield.protocol.requests import CHAT, COMPLETIONS, ClientRequest, RequestKind, kind_of
+from vguard.shield.protocol.requests import ClientRequest, RequestKind, kind_of
 from vguard.shield.proxy import access
 from vguard.shield.streams.eligibility import ResumePlan, recipe_for, with_token_ids
 

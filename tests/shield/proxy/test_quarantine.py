@@ -1,8 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vguard.releases.routes import COMPLETIONS
 from vguard.shield.config import ShieldLimits
-from vguard.shield.protocol.requests import COMPLETIONS, ClientRequest, RequestKind
+from vguard.shield.protocol.requests import ClientRequest, RequestKind
 from vguard.shield.proxy.quarantine import MAX_BLAMED_IN_A_ROW, MAX_REFUNDS, MEMORY, STABLE, Quarantine, RequestOutcome
 
 

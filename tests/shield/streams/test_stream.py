@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.shield.reading import read
 from tests.standin import toy_model
+from vguard.releases.routes import CHAT, COMPLETIONS
 from vguard.shield.config import ServerTraits
 from vguard.shield.protocol.errors import DeathSign, ShieldError
-from vguard.shield.protocol.requests import CHAT, COMPLETIONS
 from vguard.shield.streams.eligibility import recipe_for
 from vguard.shield.streams.stream import Stream
 

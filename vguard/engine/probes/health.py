@@ -9,6 +9,7 @@ import httpx
 from vguard.core.launch import Endpoint
 from vguard.core.samples import Health
 from vguard.launch.endpoint import address_of
+from vguard.releases import routes
 
 TIMEOUT = 5.0
 
@@ -28,7 +29,7 @@ def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
 
 async def ask_health(client: httpx.AsyncClient) -> Health:
     try:
-        answer = await client.get("/health")
+        answer = await client.get(routes.HEALTH)
     except httpx.ConnectError as error:
         return Health.REFUSED if _nobody_listens(error) else Health.UNCLEAR
     except (httpx.HTTPError, OSError, OverflowError):

@@ -7,20 +7,11 @@ import httpx
 
 from vguard.core.samples import EngineSample
 from vguard.engine.probes.health import request_without_timeout
-
-_GENERATED = "generation_tokens_total"
-_PROGRESS = (
-    _GENERATED,
-    "prompt_tokens_total",
-    "iteration_tokens_total_count",
-    "kv_cache_usage_perc",
-    "gpu_cache_usage_perc",
-)
-_REQUESTS = ("num_requests_running", "num_requests_waiting")
-_SLEEP = "engine_sleep_state"
+from vguard.releases import routes
+from vguard.releases.metric_names import GENERATED_TOKENS, PROGRESS, REQUESTS, SLEEP_STATE
 
 # Not prometheus_client's parser: it would read the thousands of histogram lines too, and stop at one bad line.
-_SAMPLE = re.compile(rf"\nvllm[:_]({'|'.join((*_PROGRESS, *_REQUESTS, _SLEEP))})(?:\{{([^\n]*)\}})?[ \t]+(\S+)")
+_SAMPLE = re.compile(rf"\nvllm[:_]({'|'.join((*PROGRESS, *REQUESTS, SLEEP_STATE))})(?:\{{([^\n]*)\}})?[ \t]+(\S+)")
 _LABEL = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*)"')
 
 
@@ -33,18 +24,18 @@ def parse_metrics(text: str) -> dict[str, EngineSample]:
             value = float(number)
         except ValueError:
             continue
-        if math.isfinite(value) and (name != _SLEEP or labels.get("sleep_state") == "awake"):
+        if math.isfinite(value) and (name != SLEEP_STATE or labels.get("sleep_state") == "awake"):
             values = engines.setdefault(labels.get("engine", ""), {})
             values[name] = values.get(name, 0.0) + value
     return {
         engine: EngineSample(
-            progress=tuple(values.get(name, 0.0) for name in _PROGRESS),
-            generated=values.get(_GENERATED, 0.0),
-            requests=sum(values.get(name, 0.0) for name in _REQUESTS),
-            asleep=values.get(_SLEEP) == 0,
+            progress=tuple(values.get(name, 0.0) for name in PROGRESS),
+            generated=values.get(GENERATED_TOKENS, 0.0),
+            requests=sum(values.get(name, 0.0) for name in REQUESTS),
+            asleep=values.get(SLEEP_STATE) == 0,
         )
         for engine, values in engines.items()
-        if any(name in values for name in _PROGRESS)
+        if any(name in values for name in PROGRESS)
     }
 
 
@@ -52,11 +43,11 @@ async def scrape(client: httpx.AsyncClient, timeout: float) -> dict[str, EngineS
     """None if it failed. It does not return for as long as the server answers nothing at all."""
     try:
         try:
-            response = await client.get("/metrics", timeout=timeout)
+            response = await client.get(routes.METRICS, timeout=timeout)
             if response.is_redirect:  # some releases of Starlette add the slash
-                response = await client.get("/metrics/", timeout=timeout)
+                response = await client.get(f"{routes.METRICS}/", timeout=timeout)
         except httpx.TimeoutException:
-            await request_without_timeout(client, "GET", "/health")
+            await request_without_timeout(client, "GET", routes.HEALTH)
             return None
     except (httpx.HTTPError, OSError):
         return None

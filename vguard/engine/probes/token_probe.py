@@ -11,10 +11,8 @@ import httpx
 from vguard.core.launch import Endpoint, Launch
 from vguard.core.samples import ProbeAnswer, ProbeOutcome
 from vguard.engine.probes.health import errno_of, request_without_timeout
+from vguard.releases import routes, wording
 
-_COMPLETIONS, _TRANSCRIPTIONS = "/v1/completions", "/v1/audio/transcriptions"
-# vLLM has only the routes that fit its model, and turns the others away before they reach the engine.
-_ROUTES = (_COMPLETIONS, "/v1/embeddings", "/score", "/classify", "/pooling", _TRANSCRIPTIONS)
 _NO_SUCH_ROUTE = (404, 405, 501)
 _HEADERS = {"User-Agent": "vguard"}
 # Faults of vguard, the host or its network, which say nothing of vLLM.
@@ -46,7 +44,7 @@ class TokenProbe:
             if await self._says_asleep():
                 return ProbeAnswer(ProbeOutcome.ASLEEP)
             # A checkpoint puts the engine to sleep even where the routes above do not exist.
-            unseen_sleep = "/is_sleeping" in self._absent and self._launch.switch("--enable-sleep-mode")
+            unseen_sleep = routes.IS_SLEEPING in self._absent and self._launch.switch("--enable-sleep-mode")
             if unseen_sleep and (answer := await self._health_generate(1)) and answer.outcome is ProbeOutcome.ASLEEP:
                 return answer
             if reason := unsafe_to_ask(self._launch):
@@ -63,7 +61,7 @@ class TokenProbe:
             return ProbeAnswer(ProbeOutcome.FAILED, f"the one-token request ends in {type(error).__name__}")
 
     async def check_loop(self, timeout: float) -> ProbeAnswer | None:
-        """Whether the engine's loop turns, which a spinning scheduler's does too. None if there is no telling."""
+        """Whether the engine's loop answers; a spinning scheduler passes this. None if vLLM cannot be asked."""
         try:
             answer = await self._health_generate(timeout)
             if answer is None and await self._says_asleep():
@@ -82,14 +80,14 @@ class TokenProbe:
         return response
 
     async def _says_asleep(self) -> bool:
-        for name in ("is_sleeping", "is_paused"):
-            response = await self._optional(f"/{name}")
-            if response is not None and _body(response).get(name) is True:
+        for route in (routes.IS_SLEEPING, routes.IS_PAUSED):
+            response = await self._optional(route)
+            if response is not None and _body(response).get(route.removeprefix("/")) is True:
                 return True
         return False
 
     async def _health_generate(self, timeout: float) -> ProbeAnswer | None:
-        response = await self._optional("/health_generate", timeout_s=timeout)
+        response = await self._optional(routes.HEALTH_GENERATE, timeout_s=timeout)
         if response is None:
             return None
         if response.is_success:
@@ -107,7 +105,7 @@ class TokenProbe:
         model = self._model or await self._served_name()
         headers = self._headers if rank is None else {**self._headers, b"X-data-parallel-rank": rank.encode()}
         statuses = []
-        for route in (self._route,) if self._route else _ROUTES:
+        for route in (self._route,) if self._route else routes.ONE_FOR_EACH_KIND_OF_MODEL:
             content = self._content(route, model)
             response = await request_without_timeout(self._client, "POST", route, headers=headers, **content)
             status = _status(response)
@@ -130,8 +128,8 @@ class TokenProbe:
         return ProbeAnswer(ProbeOutcome.UNAVAILABLE if status == 503 else ProbeOutcome.FAILED, detail)
 
     async def _served_name(self) -> str | None:
-        """The server's own word comes first: the arguments may be hidden, and it lists adapters after the model."""
-        response = await request_without_timeout(self._client, "GET", "/v1/models", headers=self._headers)
+        """Asks the server first, since the arguments may be hidden. It lists the model before any adapters."""
+        response = await request_without_timeout(self._client, "GET", routes.MODELS, headers=self._headers)
         match _body(response):
             case {"data": [{"id": str(name)}, *_]}:
                 return name
@@ -142,12 +140,14 @@ class TokenProbe:
     def _content(self, route: str, model: str | None) -> dict[str, Any]:
         named = {"model": model} if model else {}
         text = [1] if self._launch.switch("--skip-tokenizer-init") else "ping"
-        if route == _COMPLETIONS:
+        if route == routes.COMPLETIONS:
             return {"json": {**named, "prompt": text, "max_tokens": 1, "temperature": 0}}
-        if route == _TRANSCRIPTIONS:
+        if route == routes.TRANSCRIPTIONS:
             fields = {**named, "language": "en", "temperature": "0", "max_completion_tokens": "1"}
             return {"data": fields, "files": {"file": ("silence.wav", _silence(), "audio/wav")}}
-        return {"json": {**named, **({"text_1": "ping", "text_2": "ping"} if route == "/score" else {"input": text})}}
+        return {
+            "json": {**named, **({"text_1": "ping", "text_2": "ping"} if route == routes.SCORE else {"input": text})}
+        }
 
 
 def unsafe_to_ask(launch: Launch) -> str | None:
@@ -180,7 +180,7 @@ def _status(response: httpx.Response) -> int:
 
 
 def _is_scaling(response: httpx.Response) -> bool:
-    return response.status_code == 503 and any(text in response.content for text in (b"currently scaling", b"retired"))
+    return response.status_code == 503 and any(text in response.content for text in wording.SCALING)
 
 
 def _silence() -> bytes:

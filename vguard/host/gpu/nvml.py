@@ -16,6 +16,7 @@ from vguard.core.gpu import Gpu, GpuProcess, Xid
 from vguard.core.launch import Launch
 from vguard.core.samples import GpuReading
 from vguard.host.gpu.selection import GpuDevice, GpusUnknown, visible_devices
+from vguard.releases import modules
 
 # For Python to start on a busy machine. The caller's timeout covers only the driver.
 _LOAD_SECONDS = 20.0
@@ -137,9 +138,6 @@ def read_gpus(launch: Launch, timeout: float = 2.0) -> tuple[Gpu, ...]:
         nvml.close()
 
 
-_DAEMON_MODULE = "vllm.model_executor.model_loader.weight_cache.daemon"
-
-
 def is_preload_daemon(pid: int) -> bool:
     """`vllm preload` starts one child for each GPU, and the children hold the weights."""
     try:
@@ -153,7 +151,7 @@ def is_preload_daemon(pid: int) -> bool:
 
 def _runs_preload(pid: int) -> bool:
     words = Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace").split("\0")
-    return _DAEMON_MODULE in words or any(
-        second == "preload" and first.rpartition("/")[2] in ("vllm", "vllm.entrypoints.cli.main")
+    return modules.PRELOAD_DAEMON in words or any(
+        second == "preload" and first.rpartition("/")[2] in ("vllm", modules.COMMAND_LINE)
         for first, second in pairwise(words)
     )

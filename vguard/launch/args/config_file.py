@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from vguard.core.launch import ArgumentProblem
 from vguard.core.version import Version
 from vguard.launch.args.words import Word
+from vguard.releases import features
 from vguard.releases.hints import about_unknown
 from vguard.releases.table import spellings
 
@@ -72,12 +73,15 @@ def read_config(words: Sequence[str], version: Version, *, serve: bool) -> Confi
 def _words(entry: "YamlEntry", where: str, version: Version, serve: bool, config: ConfigFile) -> list[str]:
     flag, value = "--" + entry.key, entry.value
     if isinstance(value, bool):
-        if version < (0, 8, 5) and entry.key in ("enable_chunked_prefill", "multi_step_stream_outputs"):
+        if features.CONFIG_PASSES_BOOLEAN_VALUES.holds_for(version) and entry.key in (
+            "enable_chunked_prefill",
+            "multi_step_stream_outputs",
+        ):
             return [flag, str(value)]
         return [flag] if value else _switched_off(entry.key, where, version, serve, config)
-    if isinstance(value, list) and version >= (0, 10, 2):
+    if isinstance(value, list) and features.CONFIG_EXPANDS_LISTS.holds_for(version):
         return [flag, *map(str, value)] if value else []
-    if isinstance(value, dict) and version >= (0, 16):
+    if isinstance(value, dict) and features.CONFIG_MAPPINGS_BECOME_JSON.holds_for(version):
         return [flag, json.dumps(value)]
     return [flag, str(value)]
 
@@ -85,7 +89,7 @@ def _words(entry: "YamlEntry", where: str, version: Version, serve: bool, config
 def _switched_off(key: str, where: str, version: Version, serve: bool, config: ConfigFile) -> list[str]:
     known = spellings(version)
     # vLLM looks for the --no- form in its outermost parser, which under `vllm serve` has none of these flags.
-    if version >= (0, 28) and not serve and f"--no-{key}" in known:
+    if features.CONFIG_FALSE_BECOMES_NO_FORM.holds_for(version) and not serve and f"--no-{key}" in known:
         return [f"--no-{key}"]
     name = key.replace("_", "-")
     spelling = known.get(f"--{name}")

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vguard.core.launch import ArgumentProblem, Value
-from vguard.core.version import Version, is_known
+from vguard.core.version import Version
 from vguard.launch.args.values import UNREADABLE, convert, pairs, size
 from vguard.launch.args.words import FlagUse, LooseWord, Word, numbered, scan
 from vguard.launch.secret_names import DASHES, is_secret_flag
-from vguard.releases import hints
-from vguard.releases.table import Flag, entries, nearest_known
+from vguard.releases import features, hints
+from vguard.releases.known import is_known, treated_as
+from vguard.releases.table import Flag, entries
 
 _FIRST = "Put the model first: vllm serve MODEL ..."
 _EXPECTED = {
@@ -33,7 +34,7 @@ class ParsedArguments:
 
 def parse(words: Sequence[str], config: Sequence[Word], version: Version | None, *, serve: bool) -> ParsedArguments:
     """`config` holds the words of the --config file. `serve` is False for the `python -m` form."""
-    release = nearest_known(version)
+    release = treated_as(version)
     reading = ParsedArguments()
     given = numbered(words)
     if serve:
@@ -64,10 +65,14 @@ def _model_first(words: list[Word], version: Version, remarks: list[ArgumentProb
         name, equals, value = word.text.partition("=")
         if name != "--model":
             continue
-        if version < (0, 11, 1):
+        if not features.SERVE_TAKES_MODEL_FLAG.holds_for(version):
             if not equals:
                 message = f"`vllm serve` rejects --model in vLLM {version}"
-                remarks.append(ArgumentProblem("model", "--model", message, _FIRST, version >= (0, 8, 3)))
+                remarks.append(
+                    ArgumentProblem(
+                        "model", "--model", message, _FIRST, features.MODEL_MAY_BE_IN_CONFIG.holds_for(version)
+                    )
+                )
             return words
         if equals:
             return [word._replace(text=value), *words[:at], *words[at + 1 :]]
@@ -85,10 +90,18 @@ def _misplaced_model(words: list[Word], config: Sequence[Word], version: Version
             message = "with --config, the model must come first or stand in the file"
             return [
                 ArgumentProblem(
-                    "model", "--model", message, f"{_FIRST}, or add `model:` to the file.", version >= (0, 8, 3)
+                    "model",
+                    "--model",
+                    message,
+                    f"{_FIRST}, or add `model:` to the file.",
+                    features.MODEL_MAY_BE_IN_CONFIG.holds_for(version),
                 )
             ]
-    elif "--served-model-name" in names and "--config" not in names and version >= (0, 35):
+    elif (
+        "--served-model-name" in names
+        and "--config" not in names
+        and features.MODEL_MUST_PRECEDE_SERVED_NAME.holds_for(version)
+    ):
         return [
             ArgumentProblem("model", "--model", "with --served-model-name, the model must come first", _FIRST, True)
         ]
@@ -182,11 +195,12 @@ def _about_value(flag: Flag, text: str, error: Exception, version: Version) -> t
         number = _meant_number(text, flag.type)
         return message, f"Write {flag.name} {number}." if number is not None else "Correct the value."
     if flag.name == "--limit-mm-per-prompt":
-        if version < (0, 10):
+        if features.MM_LIMIT_TAKES_PAIRS.holds_for(version):
             return f"vLLM {version} cannot read this {flag.name}", f"Write it like {flag.name} image=4,video=1."
+        pairs_end = features.MM_LIMIT_TAKES_PAIRS.until
         try:
             remedy = f"Write {flag.name} '{json.dumps(pairs(text))}'."
-            return f"{flag.name} takes JSON from vLLM 0.10.0, not {_quoted(text)}", remedy
+            return f"{flag.name} takes JSON from vLLM {pairs_end}, not {_quoted(text)}", remedy
         except UNREADABLE:
             pass
     # Not quoted: these can hold secrets.
@@ -228,14 +242,14 @@ def _not_a_choice(flag: Flag, value: Any) -> list[ArgumentProblem]:
 
 
 def _take_model(reading: ParsedArguments, loose: list[LooseWord], version: Version, serve: bool) -> None:
-    if loose and (serve or version >= (0, 10)):
+    if loose and (serve or features.MODULE_ACCEPTS_POSITIONAL_MODEL.holds_for(version)):
         model, *loose = loose
         if serve:
             reading.options["--model"] = model.word.text
         elif "--model" not in reading.options:
             message = f"`python -m` ignores {_quoted(model.word.text)}, and serves vLLM's default model"
             reading.remarks.append(ArgumentProblem("model", "--model", message, "Name the model with --model."))
-    elif serve and ("--model" not in reading.options or version < (0, 8, 3)):  # then it had to be positional
+    elif serve and ("--model" not in reading.options or not features.MODEL_MAY_BE_IN_CONFIG.holds_for(version)):
         # An unknown flag may be a plugin's switch, and the word after it the model.
         after_unknown = [use.texts[-1] for use in reading.uses if not use.spelling and use.values]
         if model_like := [text for text in after_unknown if "/" in text]:

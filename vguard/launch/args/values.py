@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vguard.core.launch import Value
-from vguard.core.version import NEWEST, Version
+from vguard.core.version import Version
+from vguard.releases import features
 from vguard.releases.table import Flag
 
 _FACTORS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -68,15 +69,20 @@ def pairs(text: str) -> dict[str, int]:
 
 def convert(flag: Flag, text: str, version: Version) -> Value:
     """Raises one of UNREADABLE where vLLM would reject the text."""
-    # Which numbers could be unset has changed from release to release, so give the older ones the benefit.
-    if text in ("", "None") and (flag.nullable or (version < NEWEST and flag.type not in ("text", "json-or-text"))):
+    # Which numbers `None` unsets has changed from release to release. Where that is not recorded, accept it for all.
+    may_unset = not features.UNSETTABLE_FLAGS_ARE_RECORDED.holds_for(version) and flag.type not in (
+        "text",
+        "json-or-text",
+    )
+    if text in ("", "None") and (flag.nullable or may_unset):
         return None
-    if flag.name == _LIMITS and version < (0, 10) and (version < (0, 8, 2) or not text.lstrip().startswith("{")):
+    as_json = features.MM_LIMIT_TAKES_JSON.holds_for(version) and text.lstrip().startswith("{")
+    if flag.name == _LIMITS and features.MM_LIMIT_TAKES_PAIRS.holds_for(version) and not as_json:
         return pairs(text)
-    if flag.name == _COMPILATION and version < (0, 12):
+    if flag.name == _COMPILATION and features.O_MEANS_COMPILATION_CONFIG.holds_for(version):
         if text in ("0", "1", "2", "3"):
             return {level_key(version): int(text)}
-        if version < (0, 9):
+        if features.COMPILATION_CONFIG_IS_PYTHON.holds_for(version):
             return _python_or_json(text)
     value: Value = CONVERTERS[flag.type](text)
     return value
@@ -84,7 +90,7 @@ def convert(flag: Flag, text: str, version: Version) -> Value:
 
 def level_key(version: Version) -> str:
     """The key of --compilation-config that `-O3` set, before it became a flag of its own."""
-    return "level" if version < (0, 11, 1) else "mode"
+    return "mode" if features.COMPILATION_LEVEL_IS_CALLED_MODE.holds_for(version) else "level"
 
 
 def _python_or_json(text: str) -> Value:
@@ -97,7 +103,7 @@ def _python_or_json(text: str) -> Value:
 
 def dotted_value(text: str, version: Version) -> Any:
     """The value after `--flag.key`: JSON, else a size, else the text itself."""
-    for read in (json.loads, size) if version >= (0, 12) else (json.loads,):
+    for read in (json.loads, size) if features.SIZES_IN_DOTTED_KEYS.holds_for(version) else (json.loads,):
         try:
             return read(text)
         except UNREADABLE:
@@ -109,12 +115,15 @@ def spell(flag: Flag, value: Value, version: Version) -> str:
     """The text that `convert` reads as `value`."""
     if value is None:
         return "null" if flag.type == "json" else "None"
-    if flag.name == _LIMITS and version < (0, 10) and isinstance(value, dict):
+    if flag.name == _LIMITS and features.MM_LIMIT_TAKES_PAIRS.holds_for(version) and isinstance(value, dict):
         return ",".join(f"{key}={count}" for key, count in value.items())
     if not isinstance(value, dict | list):
         return str(value)
     text = json.dumps(value, separators=(",", ":"))
-    # These releases read the flag as a Python literal.
-    if flag.name == _COMPILATION and version < (0, 9) and re.search(r"\b(true|false|null)\b", text):
+    if (
+        flag.name == _COMPILATION
+        and features.COMPILATION_CONFIG_IS_PYTHON.holds_for(version)
+        and re.search(r"\b(true|false|null)\b", text)
+    ):
         return repr(value)
     return text

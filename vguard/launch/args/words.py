@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from vguard.core.launch import Launch
 from vguard.core.version import Version
 from vguard.launch.args.values import dotted_value, level_key
+from vguard.releases import features
 from vguard.releases.table import Spelling, spellings
 
 _NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
@@ -63,7 +64,7 @@ def numbered(words: Iterable[str]) -> list[Word]:
 
 def scan(words: Sequence[Word], version: Version) -> tuple[list[FlagUse], list[LooseWord]]:
     words = _respelt(words, version)
-    if version >= (0, 9):
+    if features.DOTTED_KEYS.holds_for(version):
         words = _dotted_keys_folded(words, version)
     known = spellings(version)
     uses: list[FlagUse] = []
@@ -108,14 +109,16 @@ def _as_flag(word: Word, known: Mapping[str, Spelling]) -> FlagUse | None:
 
 def _respelt(words: Sequence[Word], version: Version) -> list[Word]:
     """Underscores become dashes, and -O becomes what it means in this release."""
-    level = "--optimization-level" if version >= (0, 12) else f"-O.{level_key(version)}"
+    means_config = features.O_MEANS_COMPILATION_CONFIG.holds_for(version)
+    rewrites_level = features.O_LEVEL_IS_REWRITTEN.holds_for(version)
+    level = f"-O.{level_key(version)}" if means_config else "--optimization-level"
     result = []
     for word, following in zip(words, [*(word.text for word in words[1:]), ""], strict=False):
         text = word.text
         if text.startswith("--"):
             name = re.split("[=.]", text, maxsplit=1)[0]
             texts = ["--help" if text.startswith("--help=") else name.replace("_", "-") + text[len(name) :]]
-        elif not text.startswith("-O") or version < (0, 9, 2) or (text.startswith("-O.") and version < (0, 12)):
+        elif not text.startswith("-O") or not rewrites_level or (text.startswith("-O.") and means_config):
             texts = [text]
         elif text == "-O":
             texts = [level if following in ("0", "1", "2", "3") else text]

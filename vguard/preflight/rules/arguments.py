@@ -4,8 +4,8 @@ from difflib import get_close_matches
 
 from vguard.core.facts import Facts
 from vguard.core.launch import Launch
-from vguard.core.version import NEWEST, OLDEST
 from vguard.preflight.rule import Findings, failure, note, rule, warning
+from vguard.releases.known import NEWEST, OLDEST, is_known, is_too_new
 
 _COUNTS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--max-num-seqs", "--max-num-batched-tokens")
 
@@ -21,10 +21,10 @@ def vllm_version(launch: Launch, facts: Facts) -> Findings:
             f"vLLM's version is unknown, so {NEWEST} is assumed and findings that depend on it only warn.",
             "Name it with `vguard --vllm-version X.Y.Z`.",
         )
-    elif not launch.version_known:
+    elif not is_known(launch.version):
         yield note(
             f"vguard knows vLLM {OLDEST} to {NEWEST}, not {launch.version}, so findings that depend on it only warn.",
-            "Upgrade vguard." if launch.version > NEWEST else "Name a known one with `vguard --vllm-version X.Y.Z`.",
+            "Upgrade vguard." if is_too_new(launch.version) else "Name a known one with `vguard --vllm-version X.Y.Z`.",
         )
 
 
@@ -48,7 +48,7 @@ def unknown_flag(launch: Launch, facts: Facts) -> Findings:
 def bad_argument(launch: Launch, facts: Facts) -> Findings:
     for remark in launch.remarks:
         if remark.kind not in ("unknown-flag", "config-ignored", "config-file"):
-            yield failure(f"{remark.message}.", remark.remedy, certain=remark.certain and launch.version_known)
+            yield failure(f"{remark.message}.", remark.remedy, certain=remark.certain and is_known(launch.version))
     share = launch.number("--gpu-memory-utilization")
     if share is not None and not 0 < share <= 1:
         yield failure(
@@ -109,7 +109,7 @@ def tool_parser(launch: Launch, facts: Facts) -> Findings:
         yield failure(
             "--enable-auto-tool-choice needs --tool-call-parser.",
             "Add the --tool-call-parser that the model's card names, or remove --enable-auto-tool-choice.",
-            certain=launch.version is None or launch.version_known,
+            certain=launch.version is None or is_known(launch.version),
         )
     if parser and not automatic:
         yield note(

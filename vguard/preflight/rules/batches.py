@@ -3,7 +3,8 @@
 from vguard.core.facts import Facts, ModelFacts
 from vguard.core.launch import Launch
 from vguard.preflight.rule import Findings, degree, failure, length, note, rule, warning
-from vguard.releases import defaults
+from vguard.releases import defaults, features
+from vguard.releases.known import is_known
 
 TOKENS, SEQUENCES = "--max-num-batched-tokens", "--max-num-seqs"
 
@@ -11,8 +12,10 @@ TOKENS, SEQUENCES = "--max-num-batched-tokens", "--max-num-seqs"
 @rule(
     "batched-tokens",
     "`--max-num-batched-tokens` is below `--max-model-len`.",
-    error="Chunked prefill is off: by flag from 0.11.1, on the V0 engine, or for an encoder-decoder model.",
-    warning="Chunked prefill may be off. Or the model is multimodal, to 0.15, where a large item can hang the engine.",
+    error=f"Chunked prefill is off: by flag from {features.V1_CAN_RUN_UNCHUNKED.since}, on the V0 engine, "
+    "or for an encoder-decoder model.",
+    warning=f"Chunked prefill may be off. Or the model is multimodal, before {features.LARGE_MM_ITEM_HANGS.until}, "
+    "where a large item can hang the engine.",
     note="Otherwise: it is vLLM's default, and harmless.",
 )
 def batched_tokens(launch: Launch, facts: Facts) -> Findings:
@@ -36,13 +39,19 @@ def batched_tokens(launch: Launch, facts: Facts) -> Findings:
         yield failure(
             f"{below}, which vLLM rejects when chunked prefill is off. {why}.",
             f"Set {TOKENS} {longest}, or --max-model-len {given}{undo}.",
-            certain=sure and launch.version_known and (is_given or model.length_certain),
+            certain=sure and is_known(launch.version) and (is_given or model.length_certain),
         )
-    elif model.multimodal and launch.assumed_version < (0, 16) and _takes_media(launch) and not (off and off[1]):
+    elif (
+        model.multimodal
+        and features.LARGE_MM_ITEM_HANGS.holds_for(launch.version)
+        and _takes_media(launch)
+        and not (off and off[1])
+    ):
         yield warning(
             f"{below} on a multimodal model. On this vLLM, an image or video that is larger than a batch can hang "
             "the engine while /health stays 200.",
-            f"Set {TOKENS} {longest}, which costs activation memory, or move to vLLM 0.16 or later.",
+            f"Set {TOKENS} {longest}, which costs activation memory, "
+            f"or move to vLLM {features.LARGE_MM_ITEM_HANGS.until} or later.",
         )
     elif given:
         yield note(f"{below}. That is harmless: longer prompts are prefilled in chunks.", "No change is needed.")
@@ -52,22 +61,25 @@ def _chunking_off(launch: Launch, facts: Facts, longest: int) -> tuple[str, bool
     """Why chunked prefill is or may be off, whether that is sure, and how the remedy goes on to switch it on."""
     model = facts.model or ModelFacts()
     asked = launch.switch("--enable-chunked-prefill")
-    version = launch.assumed_version
+    version = launch.version
     if model.encoder == "with-decoder":
-        return "It always is for an encoder-decoder model", model.shape_certain and version >= (0, 11, 1), ""
+        return (
+            "It always is for an encoder-decoder model",
+            model.shape_certain and features.V1_CAN_RUN_UNCHUNKED.holds_for(version),
+            "",
+        )
     if asked:
         return None
     undo = ", or use --enable-chunked-prefill"
-    if asked is False and (version >= (0, 11, 1) or not launch.version_known):
+    if asked is False and (features.V1_CAN_RUN_UNCHUNKED.holds_for(version) or not is_known(launch.version)):
         return "The arguments switch it off", True, ", or remove --no-enable-chunked-prefill"
     if model.encoder == "only":
         return "It is off by default for an encoder model", False, ""
-    if version >= (0, 11) or not (asked is False or longest <= 32768 or model.multimodal):
+    if not features.V0_ENGINE.holds_for(version) or not (asked is False or longest <= 32768 or model.multimodal):
         return None
-    engine = launch.integer("VLLM_USE_V1")
-    if engine == 0:
+    if defaults.runs_v0(launch):
         return "It is off on the V0 engine, which VLLM_USE_V1=0 selects", asked is False or longest <= 32768, undo
-    if engine is None and _may_fall_back(launch, facts):
+    if launch.integer("VLLM_USE_V1") is None and _may_fall_back(launch, facts):
         return "This launch may fall back to the V0 engine, where it is off", False, undo
     return None  # V1 overrides the switch
 
@@ -77,8 +89,8 @@ def _may_fall_back(launch: Launch, facts: Facts) -> bool:
         return True
     if launch.text("--kv-cache-dtype") not in (None, "auto"):
         return True
-    early = launch.get("--cpu-offload-gb") or launch.get("--enable-lora") or degree(launch, "pipeline") > 1
-    return launch.assumed_version < (0, 9) and bool(early)
+    needs_v0 = launch.get("--cpu-offload-gb") or launch.get("--enable-lora") or degree(launch, "pipeline") > 1
+    return features.OFFLOAD_LORA_AND_PIPELINES_NEED_V0.holds_for(launch.version) and bool(needs_v0)
 
 
 def _takes_media(launch: Launch) -> bool:
@@ -89,12 +101,13 @@ def _takes_media(launch: Launch) -> bool:
 @rule(
     "batch-sequences",
     "`--max-num-batched-tokens` is below `--max-num-seqs`.",
-    error="Both are given. Or, to 0.11.0, the tokens are below every default of the sequences.",
+    error=f"Both are given. Or, before {features.BATCH_DEFAULTS_FIT_EACH_OTHER.since}, "
+    "the tokens are below every default of the sequences.",
     warning="One of the two is a default that depends on the GPU.",
 )
 def batch_sequences(launch: Launch, facts: Facts) -> Findings:
     given_tokens, given_sequences = launch.integer(TOKENS), launch.integer(SEQUENCES)
-    if not given_sequences and launch.assumed_version >= (0, 11, 1):
+    if not given_sequences and features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(launch.version):
         return  # a defaulted count is cut down to the tokens
     tokens, sequences = defaults.default_batch(launch, facts.used_gpus)
     if not 0 < tokens < sequences:
@@ -106,5 +119,5 @@ def batch_sequences(launch: Launch, facts: Facts) -> Findings:
         f"{SEQUENCES} {sequences}{'' if given_sequences else ' (the default)'}, "
         "but a batch needs a token for each sequence.",
         f"Set {TOKENS} {sequences}, or {SEQUENCES} {tokens}.",
-        certain=bool(given_tokens and (given_sequences or (launch.version_known and tokens < 128))),
+        certain=bool(given_tokens and (given_sequences or (is_known(launch.version) and tokens < 128))),
     )

@@ -8,7 +8,7 @@ from vguard.core.failure import Obstacle
 from vguard.core.launch import Launch
 from vguard.core.text import duration, size
 from vguard.preflight.rule import Findings, degree, failure, fix, gpu_count, note, rule, warning
-from vguard.releases import defaults
+from vguard.releases import defaults, features
 
 GIB = 2**30
 _PROCESS = GIB  # the least that a process with torch and vLLM loaded comes to
@@ -28,11 +28,14 @@ def gpu_busy(launch: Launch, facts: Facts) -> Findings:
 @rule(
     "port-in-use",
     "The port or socket is held, or the address cannot be bound. `serve` waits for it to clear.",
-    warning="Always, since it may clear by itself. To 0.24, vLLM would silently share a port with another vLLM.",
+    warning=f"Always, since it may clear by itself. Before {features.SHARES_A_PORT_SILENTLY.until}, "
+    "vLLM would silently share a port with another vLLM.",
 )
 def port_in_use(launch: Launch, facts: Facts) -> Findings:
     if obstacle := facts.port_obstacle:
-        shares = launch.assumed_version < (0, 25) and obstacle.certain and not launch.get("--uds")
+        shares = (
+            features.SHARES_A_PORT_SILENTLY.holds_for(launch.version) and obstacle.certain and not launch.get("--uds")
+        )
         risk = " If that is another vLLM, this version would silently share the port with it." if shares else ""
         yield warning(_waiting(obstacle) + risk, obstacle.advice)
 
@@ -92,13 +95,12 @@ def _host_needs(launch: Launch, facts: Facts) -> dict[str, float]:
     engines = defaults.local_engines(launch)
     servers = launch.integer("--api-server-count") or 1
     processes = servers + engines + (workers if backend == "mp" else 0)
-    v0 = launch.assumed_version < (0, 11) and launch.integer("VLLM_USE_V1") == 0
     model = facts.model
     needs = {
         f"{processes} processes": processes * _PROCESS,
         "--cpu-offload-gb": gib("--cpu-offload-gb") * workers,
         "--kv-offloading-size": gib("--kv-offloading-size") * engines,
-        "--swap-space": gib("--swap-space", 4) * workers if v0 else 0,
+        "--swap-space": gib("--swap-space", 4) * workers if defaults.runs_v0(launch) else 0,
         "the multimodal cache": gib("--mm-processor-cache-gb", 4) * engines if model and model.multimodal else 0,
     }
     if facts.platform == "cpu":

@@ -13,7 +13,7 @@ from vguard.preflight.fit import (
     weight_shards,
 )
 from vguard.preflight.rule import Findings, degree, failure, note, plural, rule, warning
-from vguard.releases import defaults
+from vguard.releases import defaults, features
 
 
 @rule(
@@ -59,7 +59,7 @@ def weights_fit(launch: Launch, facts: Facts) -> Findings:
     "kv-cache-fit",
     "The KV cache must hold one request of full length. vLLM finds out last of all, after loading and profiling.",
     warning="It cannot, even with the least overhead. Or `--kv-cache-memory-bytes` exceeds what is left. Or, from "
-    "0.20, a Mamba model has fewer cache blocks than `--max-num-seqs`.",
+    f"{features.MAMBA_BLOCKS_LIMIT_SEQUENCES.since}, a Mamba model has fewer cache blocks than `--max-num-seqs`.",
     note="Whether it can depends on where in their range the overhead and the bytes per token fall.",
 )
 def kv_cache_fit(launch: Launch, facts: Facts) -> Findings:
@@ -78,7 +78,7 @@ def kv_cache_fit(launch: Launch, facts: Facts) -> Findings:
     low, high = fit.tokens
     shorter = _rounded(low if low >= 1024 or low == high else high // 2)
     remedy = f"Use --max-model-len {shorter}" if shorter else "Free memory for the cache"
-    if shorter and launch.assumed_version >= (0, 14):
+    if shorter and features.AUTO_MAX_MODEL_LEN.holds_for(launch.version):
         remedy += " or auto"
     if fixed:
         remedy += f", or --kv-cache-memory-bytes {-(-fit.length * fit.kv_per_token.high * 21 // 20 // 2**20)}M."
@@ -101,7 +101,11 @@ def _mamba_blocks(launch: Launch, facts: Facts, fit: Fit) -> Findings:
     shape = facts.model.shape if facts.model else None
     if not (shape and shape.state_size and shape.full_layers and fit.gpus):
         return
-    if launch.assumed_version < (0, 20) or launch.switch("--enforce-eager") or launch.get("--num-gpu-blocks-override"):
+    if (
+        not features.MAMBA_BLOCKS_LIMIT_SEQUENCES.holds_for(launch.version)
+        or launch.switch("--enforce-eager")
+        or launch.get("--num-gpu-blocks-override")
+    ):
         return
     # A block holds one state, of two bytes a value at least, for each layer of a group; the rarer kind sets the group.
     group = max(1, min(shape.full_layers, shape.layers - shape.full_layers) // degree(launch, "pipeline"))

@@ -3,30 +3,10 @@
 from vguard.core.facts import Facts
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Launch
-from vguard.preflight.rule import Findings, failure, note, rule, since, warning
+from vguard.preflight.rule import Findings, failure, note, rule, warning
+from vguard.releases import features
+from vguard.releases.known import is_known
 
-# The first release that is known to reject float16 for each type of model.
-_NO_FLOAT16 = {
-    "gemma2": (0, 9, 1),
-    "gemma3": (0, 9, 1),
-    "glm4": (0, 9, 1),
-    "gemma3_text": (0, 35),
-    "shieldgemma2": (0, 35),
-}
-# The lowest compute capability that 0.35 accepts for any variant of each method.
-_LEAST_CAPABILITY = {
-    "gptq": (6, 0),
-    "compressed-tensors": (7, 0),
-    "moe_wna16": (7, 0),
-    "quark": (7, 0),
-    "awq": (7, 5),
-    "fp8": (7, 5),
-    "modelopt": (7, 5),
-    "modelopt_fp4": (7, 5),
-    "experts_int8": (8, 0),
-    "fbgemm_fp8": (8, 0),
-    "mxfp4": (8, 0),
-}
 # Formats that no release converts into one another.
 _FORMATS = ("awq", "gptq", "fp8", "compressed-tensors")
 
@@ -84,7 +64,7 @@ def model_length(launch: Launch, facts: Facts) -> Findings:
         f"--max-model-len {given} is above the {model.longest} tokens that the model's config allows.",
         f"Use --max-model-len {model.longest}. If the model's card describes RoPE scaling, add it with --hf-overrides. "
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 lifts the limit, but longer requests may then give nonsense or crash.",
-        certain=model.length_certain and (launch.version is None or launch.version_known),
+        certain=model.length_certain and (launch.version is None or is_known(launch.version)),
     )
 
 
@@ -92,24 +72,35 @@ def model_length(launch: Launch, facts: Facts) -> Findings:
     "dtype",
     "The data type does not suit the GPU or the model.",
     error="`--dtype bfloat16` below compute capability 8.0; `--dtype float16` for Gemma 2, Gemma 3 or GLM-4.",
-    warning="A bfloat16 model on such a GPU before 0.9, or the version is unknown.",
+    warning=f"A bfloat16 model on such a GPU before {features.AUTO_DTYPE_SUITS_THE_GPU.since}, "
+    "or the version is unknown.",
 )
 def dtype(launch: Launch, facts: Facts) -> Findings:
     asked, model = launch.text("--dtype") or "auto", facts.model
-    strict = _NO_FLOAT16.get(model.model_type or "") if model else None
+    no_float16 = features.NO_FLOAT16.get(model.model_type or "") if model else None
     old = _older_than(facts, (8, 0))
-    inherited = asked == "auto" and model and model.dtype == "bfloat16" and launch.assumed_version < (0, 9)
+    inherited = (
+        asked == "auto"
+        and model
+        and model.dtype == "bfloat16"
+        and not features.AUTO_DTYPE_SUITS_THE_GPU.holds_for(launch.version)
+    )
     if old and (asked == "bfloat16" or inherited):
         yield failure(
             f"bfloat16 needs compute capability 8.0, but {_described(old)}.",
-            f"Use --dtype {'float32' if strict else 'float16'}.",
-            certain=not inherited and launch.version_known,
+            f"Use --dtype {'float32' if no_float16 else 'float16'}.",
+            certain=not inherited and is_known(launch.version),
         )
-    if model and strict and asked in ("half", "float16") and launch.assumed_version >= (0, 9, 1):
+    if (
+        model
+        and no_float16
+        and asked in ("half", "float16")
+        and features.REJECTS_FLOAT16_FOR_SOME_MODELS.holds_for(launch.version)
+    ):
         yield failure(
             f"vLLM rejects --dtype {asked} for {model.model_type} models, which overflow in it.",
             f"Use --dtype {'float32' if old else 'bfloat16'}.",
-            certain=since(launch, *strict) and model.shape_certain,
+            certain=is_known(launch.version) and no_float16.holds_for(launch.version) and model.shape_certain,
         )
 
 
@@ -124,7 +115,9 @@ def quantization(launch: Launch, facts: Facts) -> Findings:
     model, given = facts.model, launch.text("--quantization")
     asked = given.removesuffix("_marlin").removeprefix("auto_") if given else None
     stored = model.quantization if model else None
-    settled = launch.version_known and not launch.get("--quantization-config") and (not model or model.shape_certain)
+    settled = (
+        is_known(launch.version) and not launch.get("--quantization-config") and (not model or model.shape_certain)
+    )
     if asked in _FORMATS and stored in _FORMATS and asked != stored:
         yield failure(
             f"--quantization {given} does not match the checkpoint, which is {stored}.",
@@ -137,7 +130,7 @@ def quantization(launch: Launch, facts: Facts) -> Findings:
             f"Remove --quantization, or serve a {asked.upper()} build of the model.",
         )
     method = asked or stored or ""
-    least = _LEAST_CAPABILITY.get(method)
+    least = features.LEAST_CAPABILITY.get(method)
     if least and (old := _older_than(facts, least)):
         yield failure(
             f"{method} quantization needs compute capability {least[0]}.{least[1]}, but {_described(old)}.",

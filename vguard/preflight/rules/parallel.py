@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from vguard.core.facts import Facts, ModelFacts
 from vguard.core.launch import Launch
-from vguard.preflight.rule import Findings, degree, failure, gpu_count, note, plural, rule, since, warning
-from vguard.releases import defaults
+from vguard.preflight.rule import Findings, degree, failure, gpu_count, note, plural, rule, warning
+from vguard.releases import defaults, features
+from vguard.releases.known import is_known
 
 TP = "--tensor-parallel-size"
 # Each model's code asserts this for itself, so it is certain only for those known to.
@@ -15,8 +16,10 @@ _ASSERTS_KV_HEADS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 @rule(
     "gpu-count",
     "The launch needs more GPUs on this node (TP x PP x DP) than are visible.",
-    error="It runs on the mp backend, or vLLM has to choose a backend (from 0.11.1).",
-    warning="To 0.11.0, where vLLM then turns to Ray. Or the version is unknown. Or `--device-ids` names too few.",
+    error="It runs on the mp backend, or vLLM has to choose a backend "
+    f"(from {features.TURNS_TO_RAY_WHEN_SHORT_OF_GPUS.until}).",
+    warning=f"Before {features.TURNS_TO_RAY_WHEN_SHORT_OF_GPUS.until}, where vLLM then turns to Ray. "
+    "Or the version is unknown. Or `--device-ids` names too few.",
     note="No GPU is visible, so nothing that depends on the GPUs is checked.",
 )
 def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
@@ -51,14 +54,21 @@ def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
     room = have // max(1, needed // degree(launch, "tensor"))
     smaller = valid_tensor_sizes(facts.model, range(1, room + 1))[-1:]
     lower = f"Use {TP} {smaller[0]}" if smaller else f"Lower the sizes until their product is {have}"
-    spread = "--distributed-executor-backend ray" + (" or --nnodes" if since(launch, 0, 11, 1) else "")
-    if degree(launch, "data") > 1 and since(launch, 0, 9, 1):  # the executor spreads only the workers of one engine
-        spread = "--data-parallel-backend ray or --data-parallel-size-local"
     yield failure(
         f"{short}.",
-        f"{lower}, make more GPUs visible, or span nodes with {spread}.",
-        certain=launch.version_known,
+        f"{lower}, make more GPUs visible, or span nodes with {_flags_to_span_nodes(launch)}.",
+        certain=is_known(launch.version),
     )
+
+
+def _flags_to_span_nodes(launch: Launch) -> str:
+    if not is_known(launch.version):
+        return "--distributed-executor-backend ray"  # which every release has
+    # The executor spreads only the workers of one engine.
+    if degree(launch, "data") > 1 and features.DATA_PARALLEL_ON_RAY.holds_for(launch.version):
+        return "--data-parallel-backend ray or --data-parallel-size-local"
+    has_nnodes = features.NNODES_FLAG.holds_for(launch.version)
+    return "--distributed-executor-backend ray" + (" or --nnodes" if has_nnodes else "")
 
 
 @rule(
@@ -66,7 +76,8 @@ def gpu_count_rule(launch: Launch, facts: Facts) -> Findings:
     "Parallel settings that do not go together, or that the model does not support.",
     error="`--nnodes` with Ray, or not dividing the workers; `--node-rank` out of range; TP not a multiple of "
     "`--decode-context-parallel-size`; expert parallelism on a dense model.",
-    warning="The same sizes before 0.35; pipeline parallelism on a model whose code does not declare it.",
+    warning=f"The same sizes before {features.CHECKS_PARALLEL_SIZES.since}; "
+    "pipeline parallelism on a model whose code does not declare it.",
 )
 def parallel_sizes(launch: Launch, facts: Facts) -> Findings:
     yield from _nodes(launch)
@@ -75,7 +86,7 @@ def parallel_sizes(launch: Launch, facts: Facts) -> Findings:
         yield failure(
             f"{TP} {tensor} is not a multiple of --decode-context-parallel-size {decode}.",
             f"Use --decode-context-parallel-size {_smaller_decode_size(facts.model, tensor, decode)}.",
-            certain=since(launch, 0, 35),
+            certain=is_known(launch.version) and features.CHECKS_PARALLEL_SIZES.holds_for(launch.version),
         )
     model = facts.model
     if model and launch.switch("--enable-expert-parallel") and not model.has_experts:
@@ -83,7 +94,10 @@ def parallel_sizes(launch: Launch, facts: Facts) -> Findings:
             "--enable-expert-parallel needs a mixture-of-experts model, and this one has no experts.",
             "Remove --enable-expert-parallel.",
             # A nested config is saved without the values that its class defaults to, which may be the experts.
-            certain=launch.version_known and model.shape_certain and model.shape is not None and not model.multimodal,
+            certain=is_known(launch.version)
+            and model.shape_certain
+            and model.shape is not None
+            and not model.multimodal,
         )
     if model and degree(launch, "pipeline") > 1 and facts.support.pipeline is False:
         yield warning(
@@ -103,7 +117,7 @@ def _nodes(launch: Launch) -> Findings:
     nodes, rank = launch.integer("--nnodes") or 1, launch.integer("--node-rank") or 0
     if nodes <= 1:
         return
-    certain = since(launch, 0, 35)
+    certain = is_known(launch.version) and features.CHECKS_PARALLEL_SIZES.holds_for(launch.version)
     workers = defaults.world_size(launch) * degree(launch, "data")
     for flag in ("--distributed-executor-backend", "--data-parallel-backend"):
         if launch.text(flag) == "ray":
@@ -152,7 +166,7 @@ def attention_heads(launch: Launch, facts: Facts) -> Findings:
         yield failure(
             f"The model has {model.kv_heads} KV heads, and neither that nor {TP} {tensor} is a multiple of the other.",
             remedy,
-            certain=model.shape_certain and asserted and launch.version_known and facts.platform != "tpu",
+            certain=model.shape_certain and asserted and is_known(launch.version) and facts.platform != "tpu",
         )
 
 

@@ -3,10 +3,11 @@
 from vguard.core.facts import Facts
 from vguard.core.launch import Change, Launch
 from vguard.preflight.rule import Findings, degree, failure, fix, gpu_count, note, plural, rule, warning
-from vguard.releases import defaults
+from vguard.releases import defaults, features
+from vguard.releases.known import is_known, treated_as
 
 GET, SUBMIT = defaults.RAY_GET_TIMEOUT, defaults.RAY_SUBMIT_TIMEOUT
-ENOUGH = 300  # what vLLM itself chooses from 0.9.2
+ENOUGH = 300  # what vLLM itself chooses: see features.SETS_RAY_GET_TIMEOUT
 
 
 @rule(
@@ -27,7 +28,7 @@ def ray_timeout(launch: Launch, facts: Facts) -> Findings:
         yield failure(
             f"{name}={given[name]!r} is not a whole number of seconds, and Ray fails on it.",
             f"Set {name}={ENOUGH}.",
-            certain=in_use and launch.version_known,
+            certain=in_use and is_known(launch.version),
         )
     if launch.opaque:
         return
@@ -35,37 +36,37 @@ def ray_timeout(launch: Launch, facts: Facts) -> Findings:
         if name.upper() in launch.env and name not in given:
             yield note(f"{name.upper()} has no effect: Ray reads only {name}.", f"Spell it {name}.")
     if not possible:
-        why = f"vLLM {launch.assumed_version} uses no compiled graph here" if on_ray else "this launch does not use Ray"
+        release = treated_as(launch.version)
+        why = f"vLLM {release} uses no compiled graph here" if on_ray else "this launch does not use Ray"
         for name in given:
             yield note(f"{name} has no effect: {why}.", "Remove it. VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS limits a step.")
         return
-    in_force = defaults.ray_timeouts(launch) if launch.version_known else {n: launch.integer(n) for n in given}
+    in_force = defaults.ray_timeouts(launch) if is_known(launch.version) else {n: launch.integer(n) for n in given}
     # -1 means no limit.
     short = {name: value for name, value in in_force.items() if value is not None and value != -1 and value < ENOUGH}
-    if not launch.version_known and GET not in given:
+    if not is_known(launch.version) and GET not in given:
         short[GET] = 10
-    # vLLM has never set the submit timeout, and it bites only behind a slow step, so it goes along with the other.
-    if not short or (list(short) == [SUBMIT] and SUBMIT not in given and _vllm_sets_get(launch)):
+    # vLLM has never set the submit timeout, which expires only after a slow step, so both are raised together.
+    if not short or (
+        list(short) == [SUBMIT] and SUBMIT not in given and features.SETS_RAY_GET_TIMEOUT.holds_for(launch.version)
+    ):
         return
-    limits = " and ".join(f"{name} {'is' if launch.version_known else 'may be'} {short[name]} s" for name in short)
+    verb = "is" if is_known(launch.version) else "may be"
+    limits = " and ".join(f"{name} {verb} {short[name]} s" for name in short)
     message = f"{limits}, so Ray ends the engine at the first step that takes longer."
     remedy = f"Set {' '.join(f'{name}={ENOUGH}' for name in short)}."
     if launch.text("--data-parallel-backend") == "ray":
         remedy += " The engines are Ray actors, so set it for `ray start` on every node too."
-    if not launch.version_known:
+    if not is_known(launch.version):
         yield warning(message, remedy)
         return
     reason = "a step may take longer than Ray waits"
     yield fix(message, remedy, *(Change(name, value, str(ENOUGH), reason) for name, value in short.items()))
 
 
-def _vllm_sets_get(launch: Launch) -> bool:
-    return launch.assumed_version >= (0, 9, 2)
-
-
 @rule(
     "ray-missing",
-    "The launch uses Ray, which vLLM no longer installs from 0.18.",
+    f"The launch uses Ray, which vLLM no longer installs from {features.INSTALLS_RAY.until}.",
     error="Ray is not among the packages of vLLM's environment.",
     warning="The same, but some of that environment's packages may lie where vguard does not see them.",
 )

@@ -5,8 +5,9 @@ import math
 from vguard.core.facts import Facts
 from vguard.core.launch import Launch
 from vguard.core.text import size
-from vguard.preflight.rule import Findings, degree, failure, gpu_count, note, rule, since, warning
-from vguard.releases import defaults
+from vguard.preflight.rule import Findings, degree, failure, gpu_count, note, rule, warning
+from vguard.releases import defaults, features
+from vguard.releases.known import is_known
 
 MIB, GIB = 2**20, 2**30
 _GROUP_QUEUE = 24 * MIB
@@ -16,7 +17,7 @@ _NCCL_SEGMENT = 32 * MIB
 @rule(
     "shm-size",
     "`/dev/shm` is too small for the queues between the engine and its workers.",
-    error="One queue cannot fit, on the mp backend from 0.27.",
+    error=f"One queue cannot fit, on the mp backend from {features.CHECKS_FREE_SHM.since}.",
     warning="The free space is below the sum of the queues, the multimodal cache and the tensor arena.",
     note="The launch needs `/dev/shm`, and its size is unknown.",
 )
@@ -44,11 +45,11 @@ def shm_size(launch: Launch, facts: Facts) -> Findings:
     if facts.shm_total and facts.shm_total >= need:
         has += f" of {size(facts.shm_total)}"
         remedy = f"Remove what earlier processes left in /dev/shm. Or: {remedy}"
-    if facts.shm_free < largest and backend == "mp" and launch.assumed_version >= (0, 27):
+    if facts.shm_free < largest and backend == "mp" and features.CHECKS_FREE_SHM.holds_for(launch.version):
         yield failure(
             f"{has}, but one of vLLM's queues alone takes {size(largest)}, and this launch needs {size(need)} in all.",
             remedy,
-            certain=since(launch, 0, 27) and facts.platform in ("cuda", "rocm", "cpu"),
+            certain=is_known(launch.version) and facts.platform in ("cuda", "rocm", "cpu"),
         )
     else:
         yield warning(
@@ -59,7 +60,7 @@ def shm_size(launch: Launch, facts: Facts) -> Findings:
 
 def _queues(launch: Launch, facts: Facts, backend: str | None) -> tuple[int, list[tuple[int, int]]]:
     """The workers on this node, and the queues that they map, as (how many, bytes each)."""
-    version, world = launch.assumed_version, defaults.world_size(launch)
+    world = defaults.world_size(launch)
     if backend == "uni" and facts.platform == "cpu" and launch.env.get("VLLM_ENABLE_V1_MULTIPROCESSING", "1") == "1":
         backend = "mp"  # the CPU build moves even a single worker into a process of its own
     if backend not in ("mp", "ray"):
@@ -70,16 +71,13 @@ def _queues(launch: Launch, facts: Facts, backend: str | None) -> tuple[int, lis
     engines = defaults.local_engines(launch) if backend == "mp" else 1
     kinds = (degree(launch, "tensor") > 1) + (degree(launch, "decode-context") > 1)
     groups = (kinds * max(1, workers // degree(launch, "tensor")), _GROUP_QUEUE)
-    v0 = version < (0, 11) and launch.integer("VLLM_USE_V1") == 0
-    if v0 or defaults.uses_compiled_graph(launch, gpu_count(facts)):
+    if defaults.runs_v0(launch) or defaults.uses_compiled_graph(launch, gpu_count(facts)):
         return workers, [groups, (workers if world > 1 else 0, _NCCL_SEGMENT)]
-    chunk = launch.integer("VLLM_MQ_MAX_CHUNK_BYTES_MB") or 16
-    orders = 10 * max(chunk, 1) * MIB if version >= (0, 9, 1) else 100 * MIB
-    replies = 240 * MIB if version >= (0, 11, 1) else 100 * MIB
+    to_workers, replies = defaults.queue_sizes(launch)
     if workers < world and backend == "mp":  # one engine over several nodes; it runs on the first of them
         leads = not launch.integer("--node-rank")
-        return workers, [groups, (int(leads), orders), (workers, _GROUP_QUEUE)]
-    return workers, [groups, (engines, orders), (workers, replies)]
+        return workers, [groups, (int(leads), to_workers), (workers, _GROUP_QUEUE)]
+    return workers, [groups, (engines, to_workers), (workers, replies)]
 
 
 def _extras(launch: Launch, facts: Facts, workers: int) -> int:

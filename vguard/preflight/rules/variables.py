@@ -4,19 +4,9 @@ import re
 
 from vguard.core.facts import Facts
 from vguard.core.launch import Change, Launch
-from vguard.core.version import Version
 from vguard.preflight.rule import Findings, failure, fix, rule, warning
-
-# The first release that ignores each variable, and what took its place. A name that ends in _ is a prefix.
-_RETIRED = {
-    "VLLM_USE_V1": (Version(0, 11, 1), "V1 is the only engine."),
-    "VLLM_MM_INPUT_CACHE_GIB": (Version(0, 13), "Use --mm-processor-cache-gb {value}."),
-    "VLLM_ATTENTION_BACKEND": (Version(0, 15), "Use --attention-backend {value}."),
-    "VLLM_RPC_TIMEOUT": (Version(0, 23), "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS limits a step."),
-    "VLLM_ENGINE_ITERATION_TIMEOUT_S": (Version(0, 32), "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS limits a step."),
-    "VLLM_USE_RAY_COMPILED_DAG_": (Version(0, 33), "Ray's compiled graph is no longer used."),
-    "VLLM_USE_RAY_V2_EXECUTOR_BACKEND": (Version(0, 33), "There is only one Ray executor."),
-}
+from vguard.releases import features
+from vguard.releases.known import is_known
 
 
 @rule(
@@ -40,7 +30,7 @@ def vllm_port(launch: Launch, facts: Facts) -> Findings:
         yield failure(
             f"VLLM_PORT={value!r} is not a number, and vLLM fails on it.",
             "Unset VLLM_PORT. The serving port is set with --port.",
-            certain=launch.version_known,
+            certain=is_known(launch.version),
         )
     elif not launch.opaque and not launch.get("--uds") and number == (launch.integer("--port") or 8000):
         yield warning(
@@ -52,13 +42,18 @@ def vllm_port(launch: Launch, facts: Facts) -> Findings:
 @rule(
     "keep-alive",
     "`VLLM_KEEP_ALIVE_ON_ENGINE_DEATH` keeps the API server up after its engine has died.",
-    warning="It is set: a death is then seen only through `/health`, which stays 200 to 0.9.1.",
+    warning="It is set: a death is then seen only through `/health`, "
+    f"which stays 200 before {features.HEALTH_SEES_A_DEAD_ENGINE.since}.",
 )
 def keep_alive(launch: Launch, facts: Facts) -> Findings:
     name = "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"
     if launch.text(name) in (None, "", "0"):
         return
-    seen = "only once /health fails" if launch.assumed_version >= (0, 9, 2) else "only as a hang, minutes later"
+    seen = (
+        "only once /health fails"
+        if features.HEALTH_SEES_A_DEAD_ENGINE.holds_for(launch.version)
+        else "only as a hang, minutes later"
+    )
     yield warning(
         f"{name} keeps the API server up after its engine has died, so vguard sees a death {seen}.",
         f"Unset {name}.",
@@ -72,10 +67,6 @@ def keep_alive(launch: Launch, facts: Facts) -> Findings:
 )
 def unused_variable(launch: Launch, facts: Facts) -> Findings:
     for name in sorted(name for name in launch.env if name.startswith("VLLM_")):
-        for retired, (version, instead) in _RETIRED.items():
-            matches = name == retired or (retired.endswith("_") and name.startswith(retired))
-            if matches and launch.assumed_version >= version:
-                yield warning(
-                    f"{name} does nothing from vLLM {version} on.",
-                    f"Unset it. {instead.format(value=launch.env[name])}",
-                )
+        if retired := features.retirement(launch.version, name, launch.env[name]):
+            first, instead = retired
+            yield warning(f"{name} does nothing from vLLM {first} on.", f"Unset it. {instead}")

@@ -1,11 +1,11 @@
-"""Knobs for how much vLLM takes on at once: sequences, B, L and multimodal items."""
+"""Adjustments to how much vLLM takes on at once: sequences, batched tokens, context length and multimodal items."""
 
 import math
 
 from vguard.core.failure import Cause
 from vguard.recovery.names import BATCH, KV_BYTES, LENGTH, MM_LIMIT, SEQUENCES
 from vguard.recovery.situation import ProposedChange, Situation, raises
-from vguard.releases import defaults
+from vguard.releases import defaults, features
 
 MIN_SEQUENCES = 8
 MIN_BATCH = 512  # below this, prefill slows a great deal and frees next to nothing
@@ -83,11 +83,15 @@ def _missing_gib(s: Situation) -> float:
 
 def _batch_floor(s: Situation) -> int:
     floors = [MIN_BATCH, s.sequences * (1 + _draft_tokens(s)), s.launch.integer("--max-num-scheduled-tokens") or 0]
-    if s.launch.integer(SEQUENCES) is None and not s.context.gpus and s.launch.assumed_version < (0, 11, 1):
-        floors.append(_LARGEST_DEFAULT_SEQUENCES)  # these releases do not fit their default to B
+    if (
+        s.launch.integer(SEQUENCES) is None
+        and not s.context.gpus
+        and not features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(s.launch.version)
+    ):
+        floors.append(_LARGEST_DEFAULT_SEQUENCES)  # these releases do not cut their default to the batched tokens
     if not s.chunked_prefill:
         floors.append(s.length or s.batch)
-    # B was raised because less did not work.
+    # Where a remedy raised --max-num-batched-tokens, less did not work.
     raised = (change for step in s.history.steps for change in step.changes if change.name == BATCH and raises(change))
     return max(floors + [change.new for change in raised if isinstance(change.new, int)])
 
@@ -99,20 +103,19 @@ def _draft_tokens(s: Situation) -> int:
 
 
 def _batch(s: Situation, wanted: int, gain: str) -> list[ProposedChange]:
-    # No step can be larger than every sequence at full length, and some models fail on a B that is.
+    # No step can be larger than every sequence at full length, and some models fail on a limit above that.
     new = max(min(wanted, s.sequences * (s.length or wanted)), _batch_floor(s))
-    # A smaller B can make a multimodal model hang, or reject large items.
+    # A smaller batch can make a multimodal model hang, or reject large items.
     return s.move(BATCH, s.batch, new, gain, lossy=s.multimodal) if new < s.batch else []
 
 
 def can_starve_encoder(s: Situation) -> bool:
-    """To 0.15, V1 spins for ever on a multimodal item that is larger than its encoder budget."""
-    on_v1 = s.launch.text("VLLM_USE_V1") != "0" or s.launch.assumed_version >= (0, 11)
-    return s.multimodal and s.launch.assumed_version < (0, 16) and on_v1
+    """Whether a multimodal item that is larger than the encoder budget would hang this launch."""
+    return s.multimodal and features.LARGE_MM_ITEM_HANGS.holds_for(s.launch.version) and not defaults.runs_v0(s.launch)
 
 
 def larger_batch(s: Situation) -> list[ProposedChange]:
-    """Towards L, where no item can exceed the budget; in stages, since all of a long L may not fit the GPU."""
+    """No item exceeds a batch of --max-model-len tokens. That may not fit the GPU, so the batch grows in stages."""
     if not can_starve_encoder(s) or s.length is None or defaults.chunked_prefill(s.launch) is False:
         return []
     wanted = min(s.length, max(4 * s.batch, 8192))
@@ -148,10 +151,10 @@ def fewer_items(s: Situation) -> list[ProposedChange]:
 
 def length_that_fits(s: Situation) -> list[ProposedChange]:
     if s.figures.mamba_max_seqs or (s.figures.kv_gib is not None and s.figures.kv_gib <= 0 and s.chunked_prefill):
-        return []  # L is not what is short
+        return []  # a shorter --max-model-len would not help
     lossy = s.history.has_served or (s.launch.given(LENGTH) is not None)
     fits = s.figures.estimated_max_len or s.figures.kv_tokens
-    if fits is None:  # releases before 0.8.4 give no estimate
+    if fits is None:  # the oldest releases log no estimate
         return _length(s, max((s.length or 0) // 2, MIN_HALVED_LENGTH), "a shorter context needs less cache", lossy)
     new = fits * 95 // 100
     return _length(s, new, f"the KV cache holds about {fits} tokens", lossy) if new >= MIN_LENGTH else []

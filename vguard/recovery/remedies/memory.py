@@ -1,4 +1,4 @@
-"""Knobs for GPU and host memory."""
+"""Adjustments to the use of GPU and host memory."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from vguard.core.launch import Value
 from vguard.recovery import names
 from vguard.recovery.situation import ProposedChange, Situation
-from vguard.releases import defaults
+from vguard.releases import defaults, features
 from vguard.releases.table import has_flag
 
 FLOOR = 2 / 3  # of the user's utilization or cache size
@@ -31,7 +31,7 @@ def less_gpu_memory_if_full(s: Situation) -> list[ProposedChange]:
 
 
 def _cut(s: Situation, points: int, share: float) -> list[ProposedChange]:
-    """Lower utilization by `points` hundredths, or a fixed cache by `share`, but keep room for one request of L."""
+    """Lower utilization by `points` hundredths, or a fixed cache by `share`, but keep room for the longest request."""
     if s.launch.get("--num-gpu-blocks-override"):
         return []  # the cache keeps its size whatever these say
     if s.launch.integer(names.LENGTH) == -1 and s.history.has_served:
@@ -56,7 +56,7 @@ def _least_utilization(s: Situation) -> float:
     if s.launch.number(names.UTILIZATION) is not None:
         return assumed
     # The default is 1.0 only with the extensible cache, which vLLM drops by itself for some drivers and connectors.
-    least = min(assumed, 0.92 if s.launch.version_known else 0.9)
+    least = min(assumed, defaults.assured_utilization(s.launch))
     taken = (s.figures.kv_gib or 0) + (s.figures.weights_gib or 0)
     return assumed if s.gpu_gib and taken > 0.92 * s.gpu_gib else least
 
@@ -67,9 +67,9 @@ def _first(s: Situation, name: str, in_force: float) -> float:
 
 
 def _spare_share(s: Situation) -> float:
-    """How much of the cache one request of length L does not need."""
+    """How much of the cache one request of --max-model-len tokens does not need."""
     tokens, length = s.figures.kv_tokens, s.length
-    if not tokens or not length or tokens < length:  # the last: sliding windows, which the count does not show
+    if not tokens or not length or tokens < length:  # with sliding windows, the count can be below the length
         return 0.5
     return max(0.0, 1 - length * _MARGIN / tokens)
 
@@ -79,7 +79,7 @@ def _spare_utilization(s: Situation, utilization: float) -> float:
     if gpu is None and cache is not None and weights is not None and utilization > 0:
         gpu = (cache + weights) / utilization * 1.15  # activations and graphs take the rest
     if cache is None and gpu and weights is not None:
-        cache = gpu * utilization * 0.95 - weights  # not logged before 0.9.1
+        cache = gpu * utilization * 0.95 - weights  # old releases do not log it
     if cache is None or not gpu or gpu <= 0:
         return utilization * _spare_share(s)  # the cache is no larger than the whole budget
     return cache * _spare_share(s) / gpu
@@ -113,9 +113,9 @@ def fewer_graphs(s: Situation) -> list[ProposedChange]:
         if in_config:
             wanted[names.COMPILATION] = config | {key: _capped(value, limit) for key, value in in_config.items()}
         return [move for name, new in wanted.items() for move in s.move(name, s.launch.get(name), new, gain)]
-    if has_flag(s.launch.assumed_version, names.GRAPH_MAX):
+    if has_flag(s.launch.version, names.GRAPH_MAX):
         return s.move(names.GRAPH_MAX, None, limit, gain)
-    if has_flag(s.launch.assumed_version, names.OLD_GRAPH_SIZES):
+    if has_flag(s.launch.version, names.OLD_GRAPH_SIZES):
         return s.move(names.OLD_GRAPH_SIZES, None, [limit], gain)  # one value is a maximum
     if given is not None and not config:
         return []  # a bare level cannot be merged
@@ -136,11 +136,11 @@ def smaller_mm_cache(s: Situation) -> list[ProposedChange]:
     if not s.multimodal or s.launch.switch(names.NO_MM_CACHE):
         return []
     gain = "a smaller multimodal cache in host memory"
-    version = s.launch.assumed_version
+    version = s.launch.version
     if has_flag(version, names.MM_CACHE):
         old = _amount(s, names.MM_CACHE, 4)
         return s.move(names.MM_CACHE, old, max(1, int(old // 4)), gain) if old > 1 else []
-    if version >= (0, 8, 2) and (size := s.launch.integer(names.OLD_MM_CACHE) or 4) > 1:
+    if features.MM_CACHE_SIZE_VARIABLE.holds_for(version) and (size := s.launch.integer(names.OLD_MM_CACHE) or 4) > 1:
         return s.move(names.OLD_MM_CACHE, s.launch.get(names.OLD_MM_CACHE), str(max(1, size // 4)), gain)
     return []
 
@@ -149,15 +149,15 @@ def no_mm_cache(s: Situation) -> list[ProposedChange]:
     if s.launch.switch(names.NO_MM_CACHE):
         return []
     gain = "each multimodal item is processed afresh"
-    if has_flag(s.launch.assumed_version, names.MM_CACHE):
+    if has_flag(s.launch.version, names.MM_CACHE):
         return s.move(names.MM_CACHE, _amount(s, names.MM_CACHE, 4), 0, gain)
     return s.move(names.NO_MM_CACHE, False, True, gain)
 
 
 def less_swap(s: Situation) -> list[ProposedChange]:
-    """Never none: V0 aborts when it has to swap and has no room."""
+    """Swap space is never cut to 0: V0 aborts when it has to swap and has no room."""
     old = _amount(s, names.SWAP, 4)
-    if old <= 1 or not has_flag(s.launch.assumed_version, names.SWAP):
+    if old <= 1 or not has_flag(s.launch.version, names.SWAP):
         return []
     return s.move(names.SWAP, old, max(1, int(old // 4)), "pins less host memory")
 

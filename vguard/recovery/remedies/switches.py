@@ -1,18 +1,19 @@
-"""Knobs that lengthen a timeout, or trade a feature of vLLM or NCCL for a plainer path."""
+"""Adjustments that lengthen a timeout, or trade a feature of vLLM or NCCL for a plainer path."""
 
 from vguard.core.launch import Value
 from vguard.recovery import names
 from vguard.recovery.remedies.batches import can_starve_encoder
 from vguard.recovery.situation import ProposedChange, Situation
-from vguard.releases import defaults
+from vguard.releases import defaults, features
+from vguard.releases.known import is_known
 
 _USUAL_TIMEOUT = 300
 _NCCL_WATCHDOG = 600  # torch ends a collective after this, whatever vLLM's step timeout is
 
 
 def longer_ray_timeouts(s: Situation) -> list[ProposedChange]:
-    if s.launch.version_known and s.launch.assumed_version >= (0, 33):
-        return longer_step_timeout(s)  # these releases have no compiled graph
+    if is_known(s.launch.version) and not features.RAY_COMPILED_GRAPH.holds_for(s.launch.version):
+        return longer_step_timeout(s)
     in_force = defaults.ray_timeouts(s.launch)
     wanted = max(_USUAL_TIMEOUT, 2 * (in_force.get(names.RAY_GET) or 0))
     moves: list[ProposedChange] = []
@@ -31,7 +32,7 @@ def mp_backend(s: Situation) -> list[ProposedChange]:
         or s.launch.get("--data-parallel-backend") == "ray"
         or s.launch.get(names.BACKEND) not in (None, "ray")
         or 0 < len(s.context.gpus) < defaults.world_size(s.launch)
-        or (pipelined and s.launch.assumed_version < (0, 9))  # V1 had pipelines only on Ray
+        or (pipelined and features.PIPELINES_NEED_RAY.holds_for(s.launch.version))
     ):
         return []
     return s.move(names.BACKEND, "ray", "mp", "one node holds the model, so Ray is not needed")
@@ -40,28 +41,27 @@ def mp_backend(s: Situation) -> list[ProposedChange]:
 def longer_step_timeout(s: Situation) -> list[ProposedChange]:
     ignored = not s.launch.opaque and defaults.backend(s.launch, len(s.context.gpus) or None) == "uni"
     old = s.launch.integer(names.STEP_TIMEOUT) or _USUAL_TIMEOUT
-    if ignored or s.launch.assumed_version < (0, 9, 2) or old >= _NCCL_WATCHDOG:
+    if ignored or not features.STEP_TIMEOUT_VARIABLE.holds_for(s.launch.version) or old >= _NCCL_WATCHDOG:
         return []
     new = min(_NCCL_WATCHDOG, max(_USUAL_TIMEOUT, 2 * old))
     return s.move(names.STEP_TIMEOUT, str(old), str(new), "a slow step gets longer")
 
 
 def longer_ready_timeout(s: Situation) -> list[ProposedChange]:
-    if s.launch.assumed_version < (0, 14):
+    if not features.READY_TIMEOUT_VARIABLE.holds_for(s.launch.version):
         return []
     old = s.launch.integer(names.READY_TIMEOUT) or 600
     return s.move(names.READY_TIMEOUT, str(old), str(max(1800, 3 * old)), "a slow start gets longer")
 
 
 def v0_engine(s: Situation) -> list[ProposedChange]:
-    # 0.11.0 still reads the variable, but its API server asserts that it is on.
-    if not can_starve_encoder(s) or s.launch.assumed_version >= (0, 11) or s.launch.opaque:
+    if not can_starve_encoder(s) or not features.V0_ENGINE.holds_for(s.launch.version) or s.launch.opaque:
         return []
     moves = _variable(s, names.USE_V1, "0", "the V0 engine does not stall on multimodal items")
     given = s.launch.integer(names.BATCH)
     if not moves or given is None or s.launch.switch("--enable-chunked-prefill") or given >= (s.length or given + 1):
         return moves
-    # V0 does not chunk a multimodal prefill, and then refuses a B below L.
+    # V0 does not chunk a multimodal prefill, and then refuses --max-num-batched-tokens below --max-model-len.
     whole = s.move(names.BATCH, given, s.length, "V0 takes a prompt in one step") if s.length else []
     return moves + whole if whole else []
 
@@ -75,7 +75,7 @@ def no_speculation(s: Situation) -> list[ProposedChange]:
 
 def no_async_scheduling(s: Situation) -> list[ProposedChange]:
     given = s.launch.switch(names.ASYNC)
-    on = s.launch.assumed_version >= (0, 14) if given is None else given
+    on = features.ASYNC_SCHEDULING_BY_DEFAULT.holds_for(s.launch.version) if given is None else given
     return s.move(names.ASYNC, True, False, "steps no longer overlap") if on else []
 
 

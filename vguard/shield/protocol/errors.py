@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from vguard.releases import routes, wording
 from vguard.shield.protocol.requests import parse_object
 
 
@@ -18,14 +19,10 @@ class DeathSign(Enum):
 
     FAINT = 0.0
     LIKELY = 1.0
-    # To 0.9.1 /health stays 200 on a dead engine, until a watchdog that runs every 5 s stops the server.
+    # Without features.HEALTH_SEES_A_DEAD_ENGINE, /health stays 200 until vLLM's watchdog, which runs every 5 s, acts.
     STRONG = 8.0
 
 
-_DEATH_WORDS = re.compile(
-    rb"EngineCore encountered an issue|The server had an error while processing|EngineDeadError"
-    rb"|[Ee]ngine loop (?:is not running|has died)|Background loop (?:has errored|is stopped)"
-)
 _ERROR_BODY = re.compile(rb'\s*\{\s*"(?:error"\s*:\s*[{"]|object"\s*:\s*"error")')
 # A vLLM that is told to stop ends its requests like this, with status 200 and half a text.
 _ABORTED = re.compile(rb'"finish_reason": ?"abort"')
@@ -36,7 +33,7 @@ def sign_in_answer(status: int, body: bytes) -> DeathSign | None:
     """`body` may be just the beginning."""
     if status < 400 and not _ERROR_BODY.match(body):
         return DeathSign.LIKELY if _ABORTED.search(body) else None
-    if _DEATH_WORDS.search(body) or (status == 500 and body in (b"", b"Internal Server Error")):
+    if wording.DEAD_ENGINE.search(body) or (status == 500 and body in (b"", b"Internal Server Error")):
         return DeathSign.STRONG
     if status == 500:
         return DeathSign.LIKELY
@@ -50,7 +47,7 @@ def sign_in_event(event: bytes) -> DeathSign | None:
         return DeathSign.LIKELY
     fields = parse_object(event.partition(b"data:")[2]) or {}
     if fields.get("error") or fields.get("object") == "error" or fields.get("type") in ("error", "response.failed"):
-        return DeathSign.STRONG if _DEATH_WORDS.search(event) else DeathSign.LIKELY
+        return DeathSign.STRONG if wording.DEAD_ENGINE.search(event) else DeathSign.LIKELY
     return None
 
 
@@ -71,7 +68,7 @@ class ShieldError(Exception):
 
     def event(self, route: str) -> bytes:
         """For a stream whose status has been sent."""
-        if route in ("/v1/messages", "/v1/responses"):  # these name their events, and have no [DONE]
+        if route in routes.WITH_NAMED_EVENTS:
             fields = {**self._error(), "type": "error", "error": self._error()}
             return b"event: error\ndata: " + json.dumps(fields).encode() + b"\n\n"
         return b"data: " + self.body() + b"\n\ndata: [DONE]\n\n"

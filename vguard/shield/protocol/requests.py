@@ -7,40 +7,11 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
+from vguard.releases import routes
 
 # Parsed JSON can take thirty times its size, and parsing holds up every other stream.
 MAX_PARSED = 4 * 2**20
 
-_PROBES = frozenset({"/health", "/ping", "/health_generate", "/ready", "/readyz", "/metrics", "/load"})
-_INFERENCE = frozenset(
-    {
-        COMPLETIONS,
-        CHAT,
-        "/v1/chat/completions/batch",
-        "/v1/responses",
-        "/v1/messages",
-        "/v1/embeddings",
-        "/v1/audio/transcriptions",
-        "/v1/audio/translations",
-        "/v1/score",
-        "/v1/rerank",
-        "/v1/decisions",
-        "/v1/systemone",
-        "/v2/embed",
-        "/v2/rerank",
-        "/cohere/v2/chat",
-        "/inference/v1/generate",
-        "/invocations",
-        "/pooling",
-        "/classify",
-        "/score",
-        "/rerank",
-        "/generative_scoring",
-    }
-)
-_LOOKUPS = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
 # Fields that a retry may change, and that the engine's work does not depend on.
 _INCIDENTAL = frozenset({"stream", "stream_options", "user", "request_id", "metadata"})
 _STATEFUL = re.compile(rb'"(?:background|kv_transfer_params|ec_transfer_params|requestType|tools)"')
@@ -54,15 +25,15 @@ class RequestKind(Enum):
 
 
 def kind_of(method: str, route: str) -> RequestKind:
-    if route.rstrip("/") in _PROBES:
+    if route.rstrip("/") in routes.PROBES:
         return RequestKind.PROBE
     if method in ("GET", "HEAD", "OPTIONS"):
         return RequestKind.LOOKUP
     if method != "POST":
         return RequestKind.OTHER
-    if route in _INFERENCE:
+    if route in routes.INFERENCE:
         return RequestKind.INFERENCE
-    if route in _LOOKUPS or (route.removesuffix("/render").removesuffix("/derender") in _INFERENCE):
+    if routes.is_lookup(route):
         return RequestKind.LOOKUP
     return RequestKind.OTHER
 
@@ -97,12 +68,12 @@ class ClientRequest:
         fields = parse_object(self.body) if _STATEFUL.search(self.body) else {}
         if fields is None:  # too large to look into: go by the names alone
             names = set(_STATEFUL.findall(self.body))
-            return names == {b'"tools"'} and self.route != "/v1/responses"
+            return names == {b'"tools"'} and self.route != routes.RESPONSES
         # A stored job, blocks that another server has handed over, a SageMaker session.
         if any(fields.get(name) for name in ("background", "kv_transfer_params", "ec_transfer_params", "requestType")):
             return False
         tools = fields.get("tools")
-        if self.route == "/v1/responses" and isinstance(tools, list):  # vLLM itself runs all tools but functions
+        if self.route == routes.RESPONSES and isinstance(tools, list):  # vLLM itself runs all tools but functions
             return all(isinstance(tool, dict) and tool.get("type") == "function" for tool in tools)
         return True
 

@@ -8,10 +8,11 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from vguard.releases.routes import CHAT, COMPLETIONS
 from vguard.shield.config import ShieldLimits
 from vguard.shield.protocol import errors
 from vguard.shield.protocol.errors import DeathSign, ShieldError
-from vguard.shield.protocol.requests import CHAT, COMPLETIONS, ClientRequest, RequestKind, parse_object
+from vguard.shield.protocol.requests import ClientRequest, RequestKind, parse_object
 from vguard.shield.proxy import access
 from vguard.shield.proxy.admission import Admission
 from vguard.shield.proxy.client import Client, ClientGone, in_slices

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from vguard.releases.routes import CHAT, COMPLETIONS
 from vguard.shield.config import ServerTraits
-from vguard.shield.protocol.requests import CHAT, COMPLETIONS, MAX_PARSED, parse_object
+from vguard.shield.protocol.requests import MAX_PARSED, parse_object
 
 # They mean the same at /v1/completions, and do not care where the prompt ends and the output begins.
 CARRIED = frozenset(

@@ -15,8 +15,10 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
+from vguard.releases import routes
+from vguard.releases.routes import COMPLETIONS
 from vguard.shield.protocol.errors import interrupted
-from vguard.shield.protocol.requests import COMPLETIONS, parse_object
+from vguard.shield.protocol.requests import parse_object
 from vguard.shield.streams.eligibility import CARRIED, ResumePlan
 
 DONE = b"data: [DONE]\n\n"
@@ -148,7 +150,7 @@ class Transcript:
         if text and self._by_ids and not self._skip_text:
             kept, unsent = yield from self._find_joint(text, fields.get("model"))
         if kept and (limit is None or recipe.truncates):
-            limit = _within_context(limit, len(self._prompt), (yield UpstreamRequest("/v1/models")))
+            limit = _within_context(limit, len(self._prompt), (yield UpstreamRequest(routes.MODELS)))
         if limit is None or kept >= limit:
             kept, unsent = 0, ""
 

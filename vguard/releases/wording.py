@@ -1,0 +1,13 @@
+"""What vLLM says to its clients, in all known releases. What it logs is in `vguard.diagnosis`."""
+
+import re
+
+# The error that a request gets when the engine has died: `EngineDeadError` in v1/engine/exceptions.py, then V0's
+# engine/multiprocessing/ and engine/async_llm_engine.py.
+DEAD_ENGINE = re.compile(
+    rb"EngineCore encountered an issue|The server had an error while processing|EngineDeadError"
+    rb"|[Ee]ngine loop (?:is not running|has died)|Background loop (?:has errored|is stopped)"
+)
+
+# In a 503 during elastic scaling, which is no fault of the engine.
+SCALING = (b"currently scaling", b"retired")
