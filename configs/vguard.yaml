@@ -11,6 +11,7 @@ stop-timeout: 25s
 skip-check: []        # rule ids, or all
 shield: false
 standby: false
+log-level: info       # debug adds each probe and decision; warning leaves out progress
 json: false
 
 # name: chat

@@ -27,6 +27,7 @@ SAMPLES = {
     "webhook": ("https://chat.example/x?y=1", "https://chat.example/x?y=1"),
     "shield": ("on", True),
     "standby": ("yes", True),
+    "log-level": ("DEBUG", "debug"),
     "json": ("true", True),
 }
 CLEAN = "max-restarts: 3\nstop-timeout: 10\nmode: observe\nskip-check: [shm-size]\n"

@@ -37,9 +37,9 @@ def diagram() -> str:
         state = todo.pop()
         for event in EVENTS:
             after, _ = advance(policy, state, event, 0)
-            if after.step is not state.step:
-                arrows[state.step, after.step].add(type(event).__name__)
-            if (kind := (after.step, after.outcome, after.spent, after.diagnosing, after.escalation)) not in seen:
+            if after.run_state is not state.run_state:
+                arrows[state.run_state, after.run_state].add(type(event).__name__)
+            if (kind := (after.run_state, after.outcome, after.spent, after.diagnosing, after.escalation)) not in seen:
                 seen.add(kind)
                 todo.append(after)
     lines = [

@@ -11,15 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import wait_for
-from vguard.cluster.rank_links import (
-    LOOKS_AFTER_RENDEZVOUS,
-    PeerRanks,
-    RankLink,
-    Rendezvous,
-    find_rendezvous,
-    read_links,
-)
+from vguard.cluster.rank_links import read_links
+from vguard.core.samples import RankLink
 from vguard.launch.read import read_serve
+from vguard.policy.ranks import LOOKS_AFTER_RENDEZVOUS, PeerRanks, Rendezvous, find_rendezvous
 from vguard.releases.known import NEWEST
 from vguard.watchers.base import Observations, WatchContext
 from vguard.watchers.ranks import RankAnnouncer, outlive_leader
@@ -188,7 +183,7 @@ def test_the_tether_outlasts_a_closed_connection_but_not_a_closed_store():
 @pytest.mark.parametrize(("rendezvous", "whom"), [(FOLLOWER, "the leading rank"), (LEADER, "the other ranks")])
 def test_a_rank_says_whom_it_waits_for_and_whom_it_has_joined(rendezvous, whom, said):
     lines, now = said, 0
-    watch = WatchContext(None, None, None, Observations(), lambda: now, None, None)
+    watch = WatchContext(None, None, None, Observations(), lambda: now, None)
     announcer = RankAnnouncer(watch, rendezvous)
     while now <= 130:
         announcer.tell(set(), alone=True)

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from tests.support import free_port
 from vguard.cluster.ray_cluster import RayTarget, find_target, gpus_needed, is_private, judge, ray_obstacle
-from vguard.cluster.ray_deaths import ask_ray_why, with_deaths
+from vguard.cluster.ray_deaths import ask_for_deaths
 from vguard.cluster.ray_probe import MARK, count
 from vguard.cluster.ray_query import ActorDeath, RayReport, ask, read_report
 from vguard.core.failure import Cause, Diagnosis
+from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_serve
 from vguard.releases.known import NEWEST
@@ -196,7 +197,7 @@ LOST = Diagnosis(Cause.RAY_CLUSTER, "serving", "a worker died")
 )
 def test_what_ray_knows_outranks_a_symptom(before, kinds, after):
     deaths = [ActorDeath(kind, "w\x1b", "10.0.0.2", f"said of {kind}\nmore") for kind in kinds]
-    diagnosis = with_deaths(Diagnosis(before, "serving", "from the log"), deaths)
+    diagnosis = with_ray_evidence(Diagnosis(before, "serving", "from the log"), deaths)
     assert diagnosis.cause == after
     assert diagnosis.evidence[0].text.startswith("Ray, on w\\x1b at 10.0.0.2: said of")
 
@@ -206,7 +207,8 @@ def test_a_private_clusters_log_counts_only_for_its_own_engine_and_for_an_actor(
         logs = tmp_path / f"ray/session_2026-01-02_03-04-05_678901_{pid}/logs"
         logs.mkdir(parents=True, exist_ok=True)
         (logs / "raylet.out").write_text(f"Killing 1 worker(s), kill details:\n{line}\n")
-        return ask_ray_why(diagnosis, launch(), install_of(standin), 8, {41, 42}, since).cause
+        deaths = ask_for_deaths(launch(), install_of(standin), {41, 42}, since) if ray_may_know_more(diagnosis) else ()
+        return with_ray_evidence(diagnosis, deaths).cause
 
     actor = "Selected to kill: (Actor(9b5b): job ID=01000000, task name=vllm_Worker_1_TP1:RayWorkerProc.__init__)"
     assert cause(142, actor) == Cause.RAY_CLUSTER

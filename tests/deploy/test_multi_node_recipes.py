@@ -10,9 +10,9 @@ import yaml
 
 from tests.deploy.tools import succeed, tool
 from tests.support import ROOT
-from vguard.cluster.rank_links import find_rendezvous
 from vguard.cluster.ray_cluster import find_target, gpus_needed
 from vguard.launch.read import read_serve
+from vguard.policy.ranks import find_rendezvous
 from vguard.releases.known import NEWEST
 
 CONFIGS = ROOT / "configs"

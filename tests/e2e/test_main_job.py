@@ -226,3 +226,19 @@ def test_bad_usage_is_2_with_a_message(guard, words):
     assert result.returncode == 2
     assert result.stderr.startswith("vguard: ")
     assert "Traceback" not in result.stderr
+
+
+def test_the_debug_level_shows_probes_and_decisions(guard):
+    running = guard.serve("--api-key", "hunter2hunter2", options=["--log-level", "debug", "--hang-timeout", "2"])
+    for text in ("BeganServing while starting: ForwardRequests", "debug: /metrics:", "one-token request: served"):
+        running.wait_for_line(text)
+    assert (running.stop(), running.said("hunter2")) == (0, [])
+
+
+def test_the_warning_level_leaves_out_progress_but_no_failure(guard, standin):
+    running = guard.serve(options=["--log-level", "warning"])
+    running.wait_until(lambda: guard.run("status").returncode == 0, "a status that says serving")
+    assert running.said("serving") == running.said("starting") == []
+    standin.crash(GPU_OOM)
+    running.wait_for_line(", degraded")
+    assert running.said("cause: gpu_oom") and running.said("change --")

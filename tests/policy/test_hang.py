@@ -11,9 +11,10 @@ from vguard.core.gpu import Gpu
 from vguard.core.samples import EngineSample, ProbeAnswer, ProbeOutcome
 from vguard.core.version import Version
 from vguard.launch.read import read_command
-from vguard.policy.hang import CheckLoop, HangJudge, HangTimeouts, ProbeEngine, ReportHang, ScrapeMetrics, Warn
+from vguard.policy.hang.judge import CheckLoop, HangJudge, ProbeEngine, ReportHang, ScrapeMetrics, Warn
+from vguard.policy.hang.signs import gpus_are_idle
+from vguard.policy.hang.timeouts import HangTimeouts, is_all_local
 from vguard.releases.known import NEWEST
-from vguard.watchers.hang import gpus_are_idle, is_all_local
 
 SERVED, ASLEEP = ProbeAnswer(ProbeOutcome.SERVED), ProbeAnswer(ProbeOutcome.ASLEEP)
 REFUSED, FULL, FAILED = (

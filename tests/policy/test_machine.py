@@ -46,7 +46,7 @@ class Run:
         return e.Diagnosed(str(self.incidents), Diagnosis(cause, phase, "it died"), context, blamed)
 
     def crash(self, cause=Cause.ENGINE_BUG, after=0.0, blamed=()):
-        phase = "serving" if self.state.step is RunState.SERVING else "startup"
+        phase = "serving" if self.state.run_state is RunState.SERVING else "startup"
         self.send(e.Died("vLLM exited", 0), after)
         return self.send(self.diagnosed(cause, phase, blamed)) + self.send(e.Cleared())
 
@@ -77,7 +77,7 @@ def test_the_budget_ends_it_with_75_and_stable_serving_refills_it():
     run.crash()
     run.serve()
     run.crash(after=600)
-    assert (run.state.step, run.state.due) == (RunState.WAITING, run.now)
+    assert (run.state.run_state, run.state.due) == (RunState.WAITING, run.now)
     run.serve()
     run.crash(after=599)
     assert (run.state.public, run.state.outcome, run.state.restarts) == ("failed", 75, 2)
@@ -105,7 +105,7 @@ def test_waiting_spends_no_budget():
     for _ in range(3):
         run.start()
         run.crash(Cause.RAY_CLUSTER)
-    assert (run.state.step, run.state.spent) == (RunState.WAITING, 0)
+    assert (run.state.run_state, run.state.spent) == (RunState.WAITING, 0)
 
 
 @pytest.mark.parametrize(("certain", "step"), [(True, RunState.ENDED), (False, RunState.STARTING)])
@@ -115,7 +115,7 @@ def test_a_wait_is_announced_and_bounded(certain, step):
     assert lines[0] == "waiting for port 8000; up to 2 min more"
     assert (len(lines), run.state.public) == (4, "starting")
     run.send(e.ReadinessChecked(obstacle), after=1)
-    assert (run.state.step, run.state.outcome) == (step, 75 if certain else None)
+    assert (run.state.run_state, run.state.outcome) == (step, 75 if certain else None)
 
 
 def test_a_short_wait_after_a_long_one_gets_its_own_time():
@@ -123,7 +123,7 @@ def test_a_short_wait_after_a_long_one_gets_its_own_time():
     run.send(e.ReadinessChecked(Obstacle(Cause.RAY_CLUSTER, "the cluster", 1800)))
     run.send(e.ReadinessChecked(PORT), after=900)
     run.send(e.ReadinessChecked(PORT), after=119)
-    assert run.state.step is RunState.WAITING
+    assert run.state.run_state is RunState.WAITING
 
 
 def test_obstacles_that_take_turns_do_not_wait_for_ever():
@@ -199,7 +199,7 @@ def test_after_a_reset_the_status_owns_up_and_a_crash_brings_the_users_settings(
     assert run.serve().changes
 
 
-def test_crashes_pinned_on_one_request_cost_nothing():
+def test_crashes_blamed_on_one_request_cost_nothing():
     run = Run(max_restarts=1)
     run.serve()
     run.crash(Cause.GPU_OOM)
@@ -207,6 +207,21 @@ def test_crashes_pinned_on_one_request_cost_nothing():
     assert only(run.crash(Cause.GPU_OOM, blamed=("1", "2")), e.RecordIncident).steps
     assert (run.state.spent, run.state.due) == (0, run.now)
     assert run.serve().changes == ()
+
+
+@pytest.mark.parametrize(
+    ("options", "prepared"), [({"standby": True}, True), ({}, False), ({"standby": True, "mode": "observe"}, False)]
+)
+def test_a_standby_is_prepared_once_vllm_serves(options, prepared):
+    run = Run(**options)
+    run.start()
+    assert bool(of(run.send(e.BeganServing(LoggedFigures(), 0)), e.PrepareStandby)) == prepared
+
+
+def test_the_shield_holds_requests_before_vllm_is_signalled():
+    run = Run()
+    run.serve()
+    assert run.send(e.RestartAsked())[0] == e.HoldRequests()
 
 
 def test_the_watch_clock_stands_still_while_stopped_or_blocked():
@@ -225,6 +240,7 @@ def test_invariants_hold_in_any_order_of_events(data, mode, budget):
     """The world answers what it was asked, at any later time, with signals and failures in between."""
     run = Run(mode=mode, max_restarts=budget)
     owed, alive, stop_asked, restart_asked, unstable = [], False, False, False, 0
+    shield = e.HoldRequests()
     for _ in range(60):
         choices = ["tick"] * 3 + ["owed"] * 8 * bool(owed) + ["answer", "exit", "hang"] * 2 * alive
         choice = data.draw(st.sampled_from([*choices, "stop", "restart", "reset"]))
@@ -252,20 +268,25 @@ def test_invariants_hold_in_any_order_of_events(data, mode, budget):
                     alive, unstable = True, max(unstable, run.state.spent)
                 case e.Diagnose(_, kill):
                     assert kill == (mode == "act")
-                    phase = "serving" if before.step is RunState.SERVING else "startup"
+                    phase = "serving" if before.run_state is RunState.SERVING else "startup"
                     owed += [run.diagnosed(data.draw(st.sampled_from(Cause)), phase)] + [e.Cleared()] * kill
                 case e.AwaitEnd():
                     owed.append(e.Cleared())
                 case e.SendSignal():
                     assert stop_asked or restart_asked
+                case e.ForwardRequests() | e.HoldRequests() | e.RefuseRequests():
+                    assert shield != e.RefuseRequests()
+                    shield = action
                 case e.SaveHistory():
                     assert mode == "act"
+        assert (shield == e.RefuseRequests()) == (run.state.outcome is not None)
+        assert (shield == e.ForwardRequests()) == (run.state.run_state is RunState.SERVING)
         assert unstable <= budget
         assert before.outcome is None or run.state.outcome == before.outcome
         assert run.state.outcome != 0 or stop_asked
         assert not stop_asked or run.state.outcome is not None
-        if run.state.step is RunState.ENDED:
+        if run.state.run_state is RunState.ENDED:
             assert mode == "observe" or not alive
             break
         # Something is always under way, so it cannot wait for ever with vLLM down.
-        assert owed or run.state.due is not None or run.state.step in (RunState.STARTING, RunState.SERVING)
+        assert owed or run.state.due is not None or run.state.run_state in (RunState.STARTING, RunState.SERVING)

@@ -7,6 +7,7 @@ from vguard.core.failure import Cause, Diagnosis, LoggedFigures
 from vguard.core.gpu import Gpu
 from vguard.core.version import parse_version
 from vguard.launch.read import read_command, read_serve
+from vguard.policy.exit_status import give_up_status
 from vguard.recovery.history_updates import resumed, served
 from vguard.recovery.plan import plan
 from vguard.recovery.situation import RecoveryContext
@@ -69,4 +70,6 @@ class Story:
 
     @property
     def outcome(self):
-        return self.plan.exit_status if self.plan.action == "give_up" else self.plan.action
+        if self.plan.action == "give_up":
+            return give_up_status(self.history, hopeless=self.plan.hopeless)
+        return self.plan.action

@@ -83,7 +83,7 @@ def test_any_round_of_failures_that_repeats_for_ever(story, rounds):
             failed.add(started(before))
         steps = story.fail(cause, phase, hints, **logged)
         if story.plan.action == "give_up":
-            assert story.plan.exit_status == 75 or not story.history.has_served
+            assert story.outcome == 75 or not story.history.has_served
             return
         after = story.launch
         assert set(steps) == {name for name in (*names.FLAGS, *names.VARIABLES) if before.get(name) != after.get(name)}

@@ -8,17 +8,10 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from vguard.cluster import ray_probe
+from vguard.core.failure import ActorDeath
 from vguard.core.launch import Launch
 from vguard.launch.edit import environment
 from vguard.launch.install import Install
-
-
-@dataclass(frozen=True)
-class ActorDeath:
-    kind: Literal["memory", "node", "worker"]
-    actor: str
-    host: str
-    text: str  # Ray's own words
 
 
 @dataclass(frozen=True)

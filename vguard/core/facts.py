@@ -92,3 +92,7 @@ class Facts:
     socket_blocked: str | None = None  # why no socket can ever be made at the `--uds` path
     missing_files: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by the flag that names them
     support: VllmSupport = VllmSupport()
+
+    @property
+    def gpu_count(self) -> int | None:
+        return None if self.gpus is None else len(self.gpus)

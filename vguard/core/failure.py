@@ -93,7 +93,18 @@ class HostEvidence:
     gpus: tuple[Gpu, ...] = ()  # the last sample while vLLM lived, with any fault seen since
     xids: tuple[Xid, ...] = ()
     hang: Hang | None = None
+    lost_peer: str | None = None  # how vguard saw that another rank of the launch went first
     idle_seconds: float | None = None  # how long the engine is known to have had no work
+
+
+@dataclass(frozen=True)
+class ActorDeath:
+    """A worker that Ray lost, and why: its memory monitor, a lost node, or the end of the worker's process."""
+
+    kind: Literal["memory", "node", "worker"]
+    actor: str
+    host: str
+    text: str  # Ray's own words
 
 
 @dataclass(frozen=True)

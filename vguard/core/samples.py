@@ -57,3 +57,13 @@ class GpuReading:
     gpu: Gpu
     slows_at: int | None = None  # the temperature at which it throttles itself
     caution: str | None = None  # damage that it can go on working with; completes "GPU 0 ..."
+
+
+@dataclass(frozen=True)
+class RankLink:
+    """An established connection from the engine's processes to a process that is not one of them."""
+
+    local_port: int
+    host: str
+    port: int
+    pid: int = 0  # the oldest of those that hold it

@@ -27,6 +27,21 @@ _NOT_THE_GPU = (
 
 
 def with_host_evidence(verdict: Verdict, host: HostEvidence) -> Diagnosis:
+    diagnosis = _weighed(verdict, host)
+    if host.lost_peer and diagnosis.cause in (Cause.SILENT_DEATH, Cause.NONE):
+        advice = "The cause is in the log of the rank that went first."
+        hints = frozenset({Hint.PEER_LOST})
+        return replace(diagnosis, cause=Cause.SILENT_DEATH, summary=host.lost_peer, advice=advice, hints=hints)
+    return diagnosis
+
+
+def undiagnosed(host: HostEvidence, reason: str) -> Diagnosis:
+    """For when a fault of vguard's own kept the evidence from being weighed."""
+    return Diagnosis(Cause.HANG if host.hang else Cause.SILENT_DEATH, host.phase, reason)
+
+
+def _weighed(verdict: Verdict, host: HostEvidence) -> Diagnosis:
+    """The log's cause, unless the host shows a better one."""
     diagnosis = verdict.diagnosis
     seen = [Evidence(None, text) for text in _observations(host, diagnosis.cause)]
     better = _hardware(host) if diagnosis.cause not in _NOT_THE_GPU else None

@@ -116,7 +116,7 @@ class Engine:
         self._file_work = asyncio.create_task(work())
         await asyncio.wait([self._file_work], timeout=FILES_TIMEOUT)
 
-    async def hear_out(self) -> None:
+    async def wait_for_last_output(self) -> None:
         """Give a traceback a moment to arrive."""
         deadline = time.monotonic() + LONGEST_LAST_WORDS
         while time.monotonic() < min(deadline, self.log.last_output + QUIET):

@@ -7,6 +7,8 @@ from vguard.core.history import History
 from vguard.core.launch import Change, Launch
 from vguard.recovery.situation import RecoveryContext
 
+# Events
+
 
 @dataclass(frozen=True)
 class Tick:
@@ -23,7 +25,7 @@ class ReadinessChecked:
 @dataclass(frozen=True)
 class SpawnFailed:
     reason: str
-    status: int
+    not_found: bool  # the command cannot be run at all, as opposed to not just now
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,12 @@ class BeganServing:
 
 @dataclass(frozen=True)
 class Died:
+    """vLLM has exited, or a watcher has found its engine dead or hung."""
+
     reason: str
     exit_status: int | None = None  # None while the top process lives
     hang: Hang | None = None
+    peer_first: bool = False  # another rank of the launch went first
 
 
 @dataclass(frozen=True)
@@ -86,9 +91,13 @@ Event = (
 )
 
 
+# Actions
+
+
 @dataclass(frozen=True)
 class Say:
     text: str
+    routine: bool = False  # progress, as opposed to trouble or a change
 
 
 @dataclass(frozen=True)
@@ -138,4 +147,26 @@ class RecordIncident:
     launch: Launch  # the next one
 
 
-Action = Say | CheckReadiness | Spawn | Diagnose | SendSignal | AwaitEnd | SaveHistory | RecordIncident
+@dataclass(frozen=True)
+class ForwardRequests:
+    """The shield, if there is one, passes requests on to the start that now serves."""
+
+
+@dataclass(frozen=True)
+class HoldRequests:
+    """The shield keeps requests waiting for the next start."""
+
+
+@dataclass(frozen=True)
+class RefuseRequests:
+    """No start will follow, so the shield turns requests away."""
+
+
+@dataclass(frozen=True)
+class PrepareStandby:
+    """Get the next start ready, now that this one serves."""
+
+
+ShieldAction = ForwardRequests | HoldRequests | RefuseRequests
+ProcessAction = CheckReadiness | Spawn | PrepareStandby | Diagnose | SendSignal | AwaitEnd
+Action = Say | SaveHistory | RecordIncident | ProcessAction | ShieldAction

@@ -21,8 +21,16 @@ class RunState(Enum):
     ENDED = "ended"
 
 
+class StopStage(Enum):
+    TOP_SIGNALLED = "the top process was signalled"
+    ALL_SIGNALLED = "every process was signalled"
+    KILLED = "every process was killed"
+
+
 @dataclass(frozen=True)
 class RunConfig:
+    """What stays the same for the whole run of vguard."""
+
     settings: Settings
     base: Launch  # the user's launch, with preflight's fixes
     address: str | None = None  # None if it cannot be probed
@@ -53,19 +61,19 @@ class MachineState:
     """Times are monotonic seconds."""
 
     history: History = field(default_factory=History)
-    step: RunState = RunState.WAITING
-    since: float = 0.0  # when this step began
-    due: float | None = 0.0  # when the step next acts by itself
+    run_state: RunState = RunState.WAITING
+    since: float = 0.0  # when this run state began
+    due: float | None = 0.0  # when the machine next acts without an event
     reason: str = "starting vLLM"
     starts: int = 0
     spent: int = 0  # restarts that count against the budget
     streak: int = 0  # failures since the last stable period, for the back-off
     wait: ObstacleWait = field(default_factory=ObstacleWait)
-    refunds: tuple[SpentRestart, ...] = ()
+    refundable: tuple[SpentRestart, ...] = ()
     was_reset: bool = False  # this start still has remedies that the history has dropped
     diagnosing: bool = False
     down: bool = False  # observe mode: the engine is dead, and left alone
-    escalation: int = 0  # of a stop: 0 the top process was signalled, 1 all were, 2 all were killed
+    stop_stage: StopStage = StopStage.TOP_SIGNALLED  # while STOPPING
     outcome: int | None = None  # the exit status, once the end is decided
 
     @property
@@ -74,11 +82,12 @@ class MachineState:
 
     @property
     def public(self) -> PublicState:
-        if self.step is RunState.ENDED:
+        if self.run_state is RunState.ENDED:
             return "failed" if self.outcome else "stopped"
         if self.outcome is not None:
             return "stopping"
-        if self.step is RunState.SERVING:
+        if self.run_state is RunState.SERVING:
             return "failed" if self.down else "serving"
-        first = self.starts == (self.step is RunState.STARTING) and self.step in (RunState.WAITING, RunState.STARTING)
-        return "starting" if first else "restarting"
+        before_first = self.run_state is RunState.WAITING and self.starts == 0
+        during_first = self.run_state is RunState.STARTING and self.starts == 1
+        return "starting" if before_first or during_first else "restarting"

@@ -9,7 +9,6 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from vguard.core import exits
 from vguard.core.failure import Cause, Diagnosis, Hint, LoggedFigures
 from vguard.core.history import AppliedRemedy, History, PastFailure
 from vguard.core.launch import Change, Launch
@@ -30,7 +29,7 @@ _AWAITED = {
     Cause.MODEL_UNAVAILABLE: "the model to be reachable",
 }
 # At start, these may not happen a second time.
-_CHANCY = (
+_MAY_NOT_RECUR = (
     Cause.SILENT_DEATH,
     Cause.HANG,
     Cause.WORKER_TIMEOUT,
@@ -48,7 +47,7 @@ class Plan:
     reason: str
     history: History
     steps: tuple[Change, ...] = ()
-    exit_status: int = exits.TRY_LATER
+    hopeless: bool = False  # of a give-up: starting vguard again would not help either
 
 
 def plan(diagnosis: Diagnosis, base: Launch, history: History, context: RecoveryContext) -> Plan:
@@ -120,7 +119,7 @@ def _retry(s: Situation, most: int, reason: str, action: Literal["restart", "wai
 
 def _after_serving(s: Situation) -> Plan:
     """These settings can serve, so vLLM is never left down for want of a remedy."""
-    return _climb(s) or Plan("restart", _with_proposal("the next start is unchanged", s), s.history)
+    return _apply_next_remedy(s) or Plan("restart", _with_proposal("the next start is unchanged", s), s.history)
 
 
 def _after_failed_start(s: Situation, base: Launch) -> Plan:
@@ -129,7 +128,7 @@ def _after_failed_start(s: Situation, base: Launch) -> Plan:
     if cause is not Cause.MODEL_UNAVAILABLE:
         if not failed_before:
             s = replace(s, history=replace(s.history, failed_starts=(*s.history.failed_starts, digest)[-_REMEMBERED:]))
-        if decided := _undo(s, base, failed_before) or _climb(s) or _try_again(s):
+        if decided := _undo(s, base, failed_before) or _apply_next_remedy(s) or _try_again(s):
             return decided
         if earlier := undo.retreat(s.history, cause):
             return _undone(s, earlier)
@@ -147,7 +146,9 @@ def _undo(s: Situation, base: Launch, failed_before: bool) -> Plan | None:
         return _undone(s, earlier)
     # Without the step, the failure that it answered would come back: go on to that failure's next remedy.
     launch = base.with_changes(earlier.changes)
-    if instead := _climb(Situation(launch, step.failure, frozenset(step.hints), step.figures, earlier, s.context)):
+    if instead := _apply_next_remedy(
+        Situation(launch, step.failure, frozenset(step.hints), step.figures, earlier, s.context)
+    ):
         return _undone(s, instead.history, instead.reason)
     if further := undo.retreat(earlier, step.failure.cause):
         return _undone(s, further)
@@ -165,9 +166,9 @@ def _try_again(s: Situation) -> Plan | None:
     if is_multi_node(s.launch):
         # Another rank's death looks like any of these, and a headless rank never shows that it has served.
         under_load = s.failure.cause is Cause.GPU_OOM and not s.hints & {Hint.WEIGHTS, Hint.WARM_UP, Hint.GRAPH_CAPTURE}
-        if s.failure.cause in _CHANCY or under_load:
+        if s.failure.cause in _MAY_NOT_RECUR or under_load:
             return Plan("restart", _with_proposal("the next start is unchanged", s), s.history)
-    if s.failure.cause in _CHANCY:
+    if s.failure.cause in _MAY_NOT_RECUR:
         return _retry(s, 1, _with_proposal("there is one retry, unchanged", s))
     return None
 
@@ -189,7 +190,7 @@ def _next_remedy(s: Situation) -> tuple[Remedy, list[ProposedChange], History] |
     return None
 
 
-def _climb(s: Situation) -> Plan | None:
+def _apply_next_remedy(s: Situation) -> Plan | None:
     if s.context.degrade == "off" or is_multi_node(s.launch) or (found := _next_remedy(s)) is None:
         return None
     remedy, moves, history = found
@@ -208,17 +209,18 @@ def _with_proposal(text: str, s: Situation) -> str:
 def _give_up(s: Situation) -> Plan:
     cause = s.failure.cause
     weights = cause is Cause.GPU_OOM and Hint.WEIGHTS in s.hints
-    may_pass = cause in _CHANCY or (cause is Cause.GPU_OOM and not weights)
+    may_pass = cause in _MAY_NOT_RECUR or (cause is Cause.GPU_OOM and not weights)
     if weights:
         reason = f"the weights do not fit: {what_would_fit(s)}"
     elif cause is Cause.SILENT_DEATH:
         reason = "vLLM vanished again while starting; look at host memory, /dev/shm and the kernel log (dmesg)"
     else:
-        reason = _with_proposal("the start failed again" if cause in _CHANCY else "no unchanged start can work", s)
+        reason = _with_proposal(
+            "the start failed again" if cause in _MAY_NOT_RECUR else "no unchanged start can work", s
+        )
     if cause is Cause.KV_CACHE_TOO_SMALL and s.history.pinned_length:
         reason += f"; `vguard reset` frees the length, pinned at {s.history.pinned_length}"
-    status = exits.TRY_LATER if may_pass or s.history.has_served else exits.HOPELESS
-    return Plan("give_up", reason, _abandoned(s.history), exit_status=status)
+    return Plan("give_up", reason, _abandoned(s.history), hopeless=not may_pass)
 
 
 def _abandoned(history: History) -> History:

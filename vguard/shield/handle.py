@@ -43,10 +43,6 @@ class ShieldHandle:
         return self._shield is not None
 
     @property
-    def pid(self) -> int | None:
-        return self._shield.pid if self._shield else None
-
-    @property
     def counts(self) -> Mapping[str, int] | None:
         return self._shield.counts if self._shield else self._last_counts
 
@@ -88,7 +84,7 @@ class ShieldHandle:
         self._shield = ProxyLink(listener, config, self._private.address)
         await self._shield.start()
 
-    def serving(self) -> None:
+    def forward_requests(self) -> None:
         if self._shield and self._launch:
             self._stop_opening()
             self._opening = asyncio.create_task(self._open(self._shield, self._launch))
@@ -106,14 +102,14 @@ class ShieldHandle:
             self._opening.cancel()
             self._opening = None
 
-    def down(self) -> None:
+    def hold_requests(self) -> None:
         self._stop_opening()
         if self._shield:
             self._shield.down()
 
     async def crashed(self, diagnosis: Diagnosis, incident_id: str) -> Blame | None:
         """The crashes, this one among them, that one request is now known to have caused."""
-        self.down()
+        self.hold_requests()
         if self._shield is None or diagnosis.phase != "serving" or diagnosis.cause is Cause.NONE:
             return None
         traceback = None if diagnosis.cause in _NO_TRACEBACK else diagnosis.traceback_id
@@ -125,7 +121,7 @@ class ShieldHandle:
             return None
         return blame
 
-    def stopping(self) -> None:
+    def refuse_requests(self) -> None:
         self._untried = False
         if self._shield:
             self._shield.stopping()

@@ -125,28 +125,28 @@ class Journal:
         if incident := self._incidents.get(incident_id):
             self._keep(replace(incident, details=(*incident.details, self._scrub(detail))))
 
-    def show(self, state: MachineState, sketch: Status) -> None:
-        """`sketch` has what the loop knows; this adds what is counted here."""
+    def show(self, state: MachineState, current: Status) -> None:
+        """`current` has what the loop knows; this adds what is counted here."""
         before, now = self._status, time.monotonic()
-        serving = sketch.state == "serving"
+        serving = current.state == "serving"
         if state.restarts > before.restarts:
             self._causes[self._restart_cause] += 1
             self._restart_cause = "requested"
         if before.state == "serving" and not serving and state.outcome != 0:
             self._down_since = now
-        if self._down_since is not None and (serving or state.step is RunState.ENDED):
+        if self._down_since is not None and (serving or state.run_state is RunState.ENDED):
             self._past_outages, self._down_since = self._past_outages + now - self._down_since, None
         recovered = self._end_outage() if serving and before.state != "serving" else None
         self._status = replace(
-            sketch,
+            current,
             name=before.name,
             started_at=before.started_at,
-            reason=self._scrub(sketch.reason),
+            reason=self._scrub(current.reason),
             serving_since=(before.serving_since or time.time()) if serving else None,
             restarts=state.restarts,
             restarts_by_cause=dict(self._causes),
-            degraded=self.masked(sketch.degraded),
-            fixes=self.masked(sketch.fixes),
+            degraded=self.masked(current.degraded),
+            fixes=self.masked(current.fixes),
             incidents=tuple(self._incidents.values())[-RECENT:],
             outage_seconds=self._past_outages + (0 if self._down_since is None else now - self._down_since),
         )
@@ -158,7 +158,7 @@ class Journal:
                 reporter.show(self._status)
         if recovered:
             self._notify(recovered)
-        if state.step is RunState.ENDED and state.outcome and before.exit_status is None:
+        if state.run_state is RunState.ENDED and state.outcome and before.exit_status is None:
             last = self._incidents.get(self._open[-1]) if self._open else None
             self._notify(Notice("give_up", f"gave up with status {state.outcome}: {self._status.reason}", last))
 

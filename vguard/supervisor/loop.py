@@ -24,6 +24,7 @@ from vguard.engine.process.signals import stop_signals
 from vguard.engine.standby.standby import Standby
 from vguard.host.gpu.monitor import GpuMonitor
 from vguard.launch.endpoint import endpoint
+from vguard.launch.install import Install
 from vguard.policy import events
 from vguard.policy.machine import advance, stop_schedule
 from vguard.policy.state import MachineState, RunConfig, RunState
@@ -40,7 +41,7 @@ from vguard.watchers.base import Observations
 log = logging.getLogger(__name__)
 
 TICK = 1.0
-ECHO = 0.05
+SAME_STOP_WITHIN = 0.05
 
 
 class Supervisor:
@@ -49,12 +50,12 @@ class Supervisor:
         config: RunConfig,
         history: History,
         facts: Facts,
-        readiness: Readiness,
+        install: Install,
         journal: Journal,
         outlets: Outlets,
-        standby: Standby | None,
     ) -> None:
-        self._config, self._readiness, self._journal, self._outlets = config, readiness, journal, outlets
+        self._config, self._journal, self._outlets = config, journal, outlets
+        self._readiness = Readiness(config.settings, install, facts.gpu_count)
         self._state = MachineState(history)
         self._events: deque[events.Event] = deque([events.Tick()])
         self._woken = asyncio.Event()
@@ -62,12 +63,12 @@ class Supervisor:
         self._gpus = GpuMonitor(config.base)
         self._clock = WatchClock(lambda: outlets.is_blocked)
         self._shield = ShieldHandle(config.settings)
-        self._postmortem = Postmortem(config, facts.model, readiness, self._shield, journal)
-        self._standby = standby
+        self._postmortem = Postmortem(config, facts, install, self._shield, journal)
+        self._standby = Standby(install, outlets)
         self._attempt: Attempt | None = None
-        self._last_seen = facts.used_gpus  # the GPUs before the next start
+        self._gpus_before_start = facts.used_gpus  # the GPUs before the next start
         # Preflight has only just read them, while the monitor is still starting. Off CUDA there is nothing to read.
-        self._is_fresh = bool(facts.used_gpus) or facts.platform != "cuda"
+        self._gpus_just_read = bool(facts.used_gpus) or facts.platform != "cuda"
         self._last_recorder: HostRecorder | None = None  # of the last start, if it served
         self._progressed_at = time.time()
         self._first_stop: tuple[int, float] | None = None  # the signal, and when it came
@@ -82,7 +83,7 @@ class Supervisor:
             self._first_stop = (number, time.monotonic())
         else:
             first, at = self._first_stop
-            if time.monotonic() - at < ECHO and (number == first or signal.SIGHUP in (number, first)):
+            if time.monotonic() - at < SAME_STOP_WITHIN and (number == first or signal.SIGHUP in (number, first)):
                 return
         self.post(events.StopAsked(number))
 
@@ -93,9 +94,9 @@ class Supervisor:
         self._gpus.start()
         self._jobs.start("reaping orphans", reap_orphans, again=True)
         self._jobs.start("the state folder", self._journal.write_store)
-        self._jobs.start("the control socket", lambda: serve_control(self._journal.store, self._obey))
+        self._jobs.start("the control socket", lambda: serve_control(self._journal.store, self._take_order))
         await self._journal.start_reporters()
-        while self._state.step is not RunState.ENDED:
+        while self._state.run_state is not RunState.ENDED:
             if not self._events:
                 due, pause = self._state.due, to_next_beat(TICK)
                 timer = loop.call_later(pause if due is None else min(pause, due - time.monotonic()), self._woken.set)
@@ -108,8 +109,7 @@ class Supervisor:
             self._attempt.stop_watching()
             await self._attempt.engine.close(spare=self._config.observes)
         self._gpus.stop()
-        if self._standby:
-            await self._standby.close()
+        await self._standby.close()
         await self._shield.close()
         await self._journal.close()
         return self._state.outcome or exits.OK
@@ -120,46 +120,45 @@ class Supervisor:
         actions: list[events.Action] = []
         with self._surviving(type(event).__name__):
             self._state, actions = advance(self._config, before, event, time.monotonic())
-            self._tell_companions(before, self._state)
+        if actions or not isinstance(event, events.Tick):
+            names = ", ".join(type(action).__name__ for action in actions) or "nothing"
+            log.debug(
+                f"{type(event).__name__} while {before.run_state.value}: {names}; now {self._state.run_state.value}"
+            )
         for action in actions:
             with self._surviving(type(action).__name__):
                 await self._perform(action)
         with self._surviving("status"):
-            self._journal.show(self._state, self._sketch())
+            self._journal.show(self._state, self._current_status())
 
     def _surviving(self, what: str) -> contextlib.AbstractContextManager[None]:
         return self._journal.surviving(f"vguard's handling of {what}")
 
-    def _tell_companions(self, before: MachineState, state: MachineState) -> None:
-        if state.outcome is not None:
-            if before.outcome is None:
-                self._shield.stopping()
-        elif state.step is RunState.SERVING and before.step is not RunState.SERVING:
-            self._shield.serving()
-            if state.restarts:  # the last start's objects are old by now, and Python would leave them for a long time
-                asyncio.get_running_loop().call_later(TICK, gc.collect)
-            if self._standby and self._attempt:
-                self._jobs.start("the standby", partial(self._standby.prepare, self._attempt.engine.launch))
-        elif before.step is RunState.SERVING and state.step is not RunState.SERVING:
-            self._shield.down()
-
     async def _perform(self, action: events.Action) -> None:
         attempt = self._attempt
         match action:
-            case events.Say(text):
-                log.warning(text)
+            case events.Say(text, routine):
+                log.log(logging.INFO if routine else logging.WARNING, text)
+            case events.ForwardRequests():
+                self._shield.forward_requests()
+            case events.HoldRequests():
+                self._shield.hold_requests()
+            case events.RefuseRequests():
+                self._shield.refuse_requests()
+            case events.PrepareStandby() if attempt:
+                self._jobs.start("the standby", partial(self._standby.prepare, attempt.engine.launch))
             case events.SaveHistory(history):
                 self._journal.save(history)
             case events.RecordIncident():
                 self._postmortem.record(action)
             case events.CheckReadiness(launch):
-                self._jobs.start("looking ahead", partial(self._look, launch))
+                self._jobs.start("the check before a start", partial(self._check_readiness, launch))
             case events.Spawn(launch):
                 await self._spawn(launch)
             case events.Diagnose(death, kill) if attempt:
                 if kill:
                     attempt.stop_watching()
-                self._jobs.start("the diagnosis", partial(self._examine, attempt, death, kill))
+                self._jobs.start("the diagnosis", partial(self._diagnose, attempt, death, kill))
             case events.SendSignal(number, everyone) if attempt:
                 attempt.stop_watching()
                 if number != signal.SIGKILL:  # the signal may end the only users of a file that was made a moment ago
@@ -170,21 +169,21 @@ class Supervisor:
                     "waiting for vLLM to end", partial(self._clear, attempt, stop_schedule(self._config)[1])
                 )
 
-    async def _look(self, launch: Launch) -> None:
+    async def _check_readiness(self, launch: Launch) -> None:
         obstacle = None
         try:
             uds = endpoint(launch).uds
             if not self._config.observes and remove_stale_socket(uds):
                 log.info(f"removed the stale socket {uds}")
-            if not self._is_fresh:
-                self._last_seen = await fresh_gpus(self._gpus)
-            gpus, self._is_fresh = self._last_seen, False
+            if not self._gpus_just_read:
+                self._gpus_before_start = await fresh_gpus(self._gpus)
+            gpus, self._gpus_just_read = self._gpus_before_start, False
             obstacle = self._last_recorder.unreleased(gpus) if self._last_recorder else None
-            look = partial(
+            check = partial(
                 self._readiness.obstacle, launch, gpus, self._state.history.has_served, self._shield.owns_port
             )
-            obstacle = obstacle or await in_thread(look)
-        finally:  # if the look itself fails, nothing is known against the start
+            obstacle = obstacle or await in_thread(check)
+        finally:  # if the check itself fails, nothing is known against the start
             self._progressed_at = time.time()
             self.post(events.ReadinessChecked(obstacle))
 
@@ -195,7 +194,7 @@ class Supervisor:
 
         try:
             launch = await self._shield.place(launch)
-            spare = await self._standby.take(launch) if self._standby else None
+            spare = await self._standby.take(launch)
             if spare:
                 engine = Engine(launch, spare.tree, spare.pump)
             else:
@@ -204,15 +203,15 @@ class Supervisor:
             missing = isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EACCES, errno.ENOEXEC)
             reason = f"cannot run {launch.program[0]}: {getattr(error, 'strerror', None) or error}"
             reason += ". Check the path and its #! line" if missing else ""
-            self._events.appendleft(events.SpawnFailed(reason, exits.NOT_FOUND if missing else exits.TRY_LATER))
+            self._events.appendleft(events.SpawnFailed(reason, not_found=missing))
             return
         attempt = self._attempt = Attempt(engine, self._config.settings, self._gpus, self._clock, post)
-        attempt.recorder.began_with(self._last_seen)
+        attempt.recorder.began_with(self._gpus_before_start)
         attempt.from_standby = spare is not None
         attempt.watch()
 
-    async def _examine(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
-        self.post(await self._postmortem.examine(attempt, death, kill=kill))
+    async def _diagnose(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
+        self.post(await self._postmortem.diagnose(attempt, death, kill=kill))
         if kill:
             await self._clear(attempt, 0)
 
@@ -224,8 +223,10 @@ class Supervisor:
             self._attempt = None
             self._last_recorder = attempt.recorder if attempt.engine.has_served else None
             self.post(events.Cleared(remains))
+            # The start's objects are in the oldest generation by now, where Python would leave them for a long time.
+            asyncio.get_running_loop().call_later(TICK, gc.collect)
 
-    def _obey(self, order: Order) -> str:
+    def _take_order(self, order: Order) -> str:
         if self._config.observes:
             raise ControlDeclined("it runs in observe mode")
         if order == "reset":
@@ -234,7 +235,7 @@ class Supervisor:
         self.post(events.RestartAsked())
         return "it is already stopping" if self._state.outcome is not None else "restarting"
 
-    def _sketch(self) -> Status:
+    def _current_status(self) -> Status:
         state, attempt, base = self._state, self._attempt, self._config.base
         seen = attempt.seen if attempt else Observations()
         return Status(
@@ -243,16 +244,16 @@ class Supervisor:
             pid=os.getpid(),
             started_at=0,
             reason=state.reason,
-            stage=seen.stage if state.step is RunState.STARTING else None,
-            stage_since=seen.stage_since if state.step is RunState.STARTING else None,
+            stage=seen.stage if state.run_state is RunState.STARTING else None,
+            stage_since=seen.stage_since if state.run_state is RunState.STARTING else None,
             progressed_at=seen.progressed_at or self._progressed_at,
             degraded=() if self._config.observes else state.history.degraded,
             fixes=(*base.changes, *state.history.pinned),
             shield=self._shield.counts,
             gpus=self._gpus.gpus,
             hangs_unseen=seen.hangs_unseen,
-            vllm_pid=attempt.engine.pid if attempt and state.step is not RunState.ENDED else None,
+            vllm_pid=attempt.engine.pid if attempt and state.run_state is not RunState.ENDED else None,
             vllm_version=str(base.version) if base.version else None,
             address=self._config.address,
-            exit_status=state.outcome if state.step is RunState.ENDED else None,
+            exit_status=state.outcome if state.run_state is RunState.ENDED else None,
         )

@@ -1,56 +1,75 @@
-"""Asks everybody who may know why a start died: its log, the host, Ray and the shield."""
+"""Gathers the evidence on a failed start from its log, the host, Ray and the shield. `diagnosis` weighs it."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from vguard.aio import in_thread
 from vguard.checkpoint.files import read_model
-from vguard.core.facts import ModelFacts
-from vguard.core.failure import Cause, Diagnosis, HostEvidence
+from vguard.cluster.ray_cluster import is_private
+from vguard.cluster.ray_deaths import ask_for_deaths
+from vguard.core.facts import Facts, ModelFacts
+from vguard.core.failure import Diagnosis, HostEvidence
 from vguard.core.gpu import Gpu
+from vguard.diagnosis.host_evidence import undiagnosed
+from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
+from vguard.launch.install import Install
 from vguard.policy.events import Diagnosed, Died, RecordIncident
 from vguard.policy.state import RunConfig
 from vguard.recovery.situation import RecoveryContext
+from vguard.releases.defaults import uses_ray
 from vguard.shield.handle import ShieldHandle
 from vguard.supervisor.attempt import Attempt
 from vguard.supervisor.journal import Journal
-from vguard.supervisor.readiness import Readiness
 
 log = logging.getLogger(__name__)
+
+MODEL_TIMEOUT = 2.0
+
+
+@dataclass(frozen=True)
+class _UnrecordedIncident:
+    """What is kept of an incident until the state machine has decided what to do about it."""
+
+    time: float
+    gpus: tuple[Gpu, ...]
+    details: tuple[str, ...]
 
 
 class Postmortem:
     def __init__(
-        self, config: RunConfig, model: ModelFacts | None, readiness: Readiness, shield: ShieldHandle, journal: Journal
+        self, config: RunConfig, facts: Facts, install: Install, shield: ShieldHandle, journal: Journal
     ) -> None:
-        self._config, self._model, self._readiness, self._shield, self._journal = (
-            config,
-            model,
-            readiness,
-            shield,
-            journal,
-        )
-        # Time, GPUs and details of each incident, until the state machine has decided what to do about it.
-        self._findings: dict[str, tuple[float, tuple[Gpu, ...], tuple[str, ...]]] = {}
+        self._config, self._install, self._shield, self._journal = config, install, shield, journal
+        self._model, self._gpu_count = facts.model, facts.gpu_count
+        self._unrecorded: dict[str, _UnrecordedIncident] = {}
 
-    async def examine(self, attempt: Attempt, death: Died, *, kill: bool) -> Diagnosed:
+    async def diagnose(self, attempt: Attempt, death: Died, *, kill: bool) -> Diagnosed:
         """Always comes to an answer, if only that the cause is unknown."""
-        at, key, settings = time.time(), self._journal.new_id(), self._config.settings
-        host = HostEvidence("serving" if attempt.engine.has_served else "startup", death.exit_status, hang=death.hang)
-        diagnosis = Diagnosis(Cause.SILENT_DEATH, host.phase, death.reason)
+        at, incident_id, settings = time.time(), self._journal.new_id(), self._config.settings
+        engine = attempt.engine
+        host = HostEvidence(
+            "serving" if engine.has_served else "startup",
+            death.exit_status,
+            hang=death.hang,
+            lost_peer=death.reason if death.peer_first else None,
+        )
+        diagnosis, blame = undiagnosed(host, death.reason), None
         context = RecoveryContext(settings.degrade, at, stable_after=settings.stable_after)
-        launch, blame = attempt.engine.launch, None
         try:
-            diagnosis, host = await attempt.examine(host, kill=kill)
+            host = await attempt.collect_evidence(host, kill=kill)
+            ended = kill or host.exit_status is not None
+            diagnosis = await in_thread(partial(engine.log.diagnose, host, ended=ended))
             context = replace(context, gpus=host.gpus, idle_seconds=host.idle_seconds, model=await self._model_facts())
-            context = replace(context, private_ray=await in_thread(partial(self._readiness.private_ray, launch)))
-            ask_ray = partial(self._readiness.second_opinion, diagnosis, launch, tuple(attempt.pids), attempt.began)
-            diagnosis = await in_thread(ask_ray)
-            blame = await self._shield.crashed(diagnosis, key)
+            if uses_ray(engine.launch, self._gpu_count):
+                context = replace(
+                    context, private_ray=await in_thread(partial(is_private, engine.launch, self._gpu_count))
+                )
+                diagnosis = await self._ask_ray(diagnosis, attempt)
+            blame = await self._shield.crashed(diagnosis, incident_id)
         except Exception as error:
             log.warning(f"the diagnosis is incomplete: {error!r}")
         details = host.hang.details if host.hang else ()
@@ -58,14 +77,22 @@ class Postmortem:
             details += (blame.detail,)
             for earlier in blame.incident_ids:
                 self._journal.add_detail(earlier, blame.detail)
-        self._findings[key] = (at, host.gpus, details)
-        return Diagnosed(key, diagnosis, context, blame.incident_ids if blame else (), attempt.from_standby)
+        self._unrecorded[incident_id] = _UnrecordedIncident(at, host.gpus, details)
+        return Diagnosed(incident_id, diagnosis, context, blame.incident_ids if blame else (), attempt.from_standby)
 
     def record(self, record: RecordIncident) -> None:
-        self._journal.record(record, *self._findings.pop(record.incident_id))
+        incident = self._unrecorded.pop(record.incident_id)
+        self._journal.record(record, incident.time, incident.gpus, incident.details)
+
+    async def _ask_ray(self, diagnosis: Diagnosis, attempt: Attempt) -> Diagnosis:
+        if not ray_may_know_more(diagnosis):
+            return diagnosis
+        ask = partial(ask_for_deaths, attempt.engine.launch, self._install, tuple(attempt.pids), attempt.began)
+        return with_ray_evidence(diagnosis, await in_thread(ask))
 
     async def _model_facts(self) -> ModelFacts | None:
         if self._model is None:  # vLLM may have downloaded it since preflight
             with contextlib.suppress(Exception):
-                self._model = (await asyncio.wait_for(in_thread(partial(read_model, self._config.base)), 2)).model
+                files = await asyncio.wait_for(in_thread(partial(read_model, self._config.base)), MODEL_TIMEOUT)
+                self._model = files.model
         return self._model

@@ -1,9 +1,10 @@
-"""What must be in place before each start, and what Ray has to say after one."""
+"""What must be in place before each start."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from vguard.core.failure import Diagnosis, Obstacle
+from vguard.cluster.ray_cluster import ray_obstacle
+from vguard.core.failure import Obstacle
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Launch
 from vguard.host.obstacles import gpu_obstacle, model_obstacle, port_obstacle
@@ -14,7 +15,7 @@ from vguard.settings import Settings
 
 
 class Readiness:
-    """Its methods block. Each wait can be skipped under the id of the rule that warns of it."""
+    """`obstacle` blocks. Each wait can be skipped under the id of the rule that warns of it."""
 
     def __init__(self, settings: Settings, install: Install, gpu_count: int | None) -> None:
         self._settings, self._install, self._gpu_count = settings, install, gpu_count
@@ -22,27 +23,12 @@ class Readiness:
     def obstacle(self, launch: Launch, gpus: tuple[Gpu, ...], has_served: bool, port_is_ours: bool) -> Obstacle | None:
         found = [
             obstacle
-            for rule, look in self._looks(launch, gpus, has_served, port_is_ours)
-            if not {rule, "all"} & self._settings.skip_check and (obstacle := look())
+            for rule, check in self._checks(launch, gpus, has_served, port_is_ours)
+            if not {rule, "all"} & self._settings.skip_check and (obstacle := check())
         ]
         return max(found, key=lambda obstacle: obstacle.certain, default=None)
 
-    def private_ray(self, launch: Launch) -> bool:
-        if not uses_ray(launch, self._gpu_count):
-            return False
-        from vguard.cluster.ray_cluster import is_private
-
-        return is_private(launch, self._gpu_count)
-
-    def second_opinion(self, diagnosis: Diagnosis, launch: Launch, pids: Collection[int], since: float) -> Diagnosis:
-        """Only Ray knows why it lost a worker: vLLM's log is the same for every reason."""
-        if not uses_ray(launch, self._gpu_count):
-            return diagnosis
-        from vguard.cluster.ray_deaths import ask_ray_why
-
-        return ask_ray_why(diagnosis, launch, self._install, self._gpu_count, pids, since)
-
-    def _looks(
+    def _checks(
         self, launch: Launch, gpus: tuple[Gpu, ...], has_served: bool, port_is_ours: bool
     ) -> Iterator[tuple[str, Callable[[], Obstacle | None]]]:
         if not port_is_ours:
@@ -56,8 +42,6 @@ class Readiness:
             yield "ray-cluster", lambda: self._ray(launch)
 
     def _ray(self, launch: Launch) -> Obstacle | None:
-        from vguard.cluster.ray_cluster import ray_obstacle
-
         obstacle = ray_obstacle(launch, self._install, self._gpu_count)
         if obstacle is None or not self._settings.start_timeout:
             return obstacle

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,11 +16,11 @@ from vguard.core.history import History
 from vguard.core.launch import Launch
 from vguard.core.status import Notice, Status
 from vguard.engine.output.outlet import Outlets
-from vguard.engine.standby.standby import Standby
 from vguard.host.facts import gather_facts
 from vguard.launch.endpoint import address_of, endpoint, instance_name
 from vguard.launch.install import Install
 from vguard.launch.secrets import Scrubber
+from vguard.policy.exit_status import give_up_status
 from vguard.policy.state import RunConfig
 from vguard.preflight.run import run_rules
 from vguard.recovery.history_updates import resumed
@@ -33,7 +32,6 @@ from vguard.settings import Settings
 from vguard.store.instance import InstanceStore
 from vguard.supervisor.journal import Journal
 from vguard.supervisor.loop import Supervisor
-from vguard.supervisor.readiness import Readiness
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +41,6 @@ AWAITED = ("port-in-use", "gpu-busy")  # the wait has a line of its own
 def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]]) -> NoReturn:
     gc.freeze()
     gc.enable()
-    # httpx does without its command line if that cannot be imported. With it would come rich and pygments.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     outlets = Outlets()
     scrub = Scrubber(None, _own_secrets(settings))
     log_to(outlets.err.put_line, settings.log_level, scrub)
@@ -74,7 +70,7 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
     saved = store.load_history()
     facts = gather_facts(launch, install)
     try:
-        base = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0].has_served)
+        base = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0])
     except exits.Refusal as refusal:
         reason = scrub(str(refusal).split("\n")[0])
         status = Status(name, "failed", os.getpid(), time.time(), reason, exit_status=refusal.status)
@@ -87,10 +83,8 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
         journal = Journal(name, store, _reporters(settings, name), scrub)
         if history != (saved or history) and settings.mode == "act":
             journal.save(history)
-        readiness = Readiness(settings, install, None if facts.gpus is None else len(facts.gpus))
         config = RunConfig(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)))
-        standby = Standby(install, outlets) if settings.standby and settings.mode == "act" else None
-        return await Supervisor(config, history, facts, readiness, journal, outlets, standby).run()
+        return await Supervisor(config, history, facts, install, journal, outlets).run()
 
     # The loop is left open, so that its signal handlers stay until the exit.
     return asyncio.new_event_loop().run_until_complete(run())
@@ -112,13 +106,13 @@ def _check_admin_port(settings: Settings, launch: Launch) -> None:
         raise exits.Refusal(f"--admin names port {own.port}, on which vLLM is to serve. Give it another port.")
 
 
-def _preflight(settings: Settings, launch: Launch, facts: Facts, has_served: bool) -> Launch:
+def _preflight(settings: Settings, launch: Launch, facts: Facts, history: History) -> Launch:
     """The launch with its fixes. Raises Refusal if it cannot work."""
     if launch.opaque:
         log.warning("vLLM's arguments cannot be seen in this command: only variables are checked and used as remedies")
     acts = settings.mode == "act"
     # A model that has served is waited for.
-    findings = run_rules(launch, facts, settings.skip_check | ({"model-missing"} if has_served else set()))
+    findings = run_rules(launch, facts, settings.skip_check | ({"model-missing"} if history.has_served else set()))
     errors = [finding for finding in findings if finding.severity == "error"]
     for finding in findings:
         if finding.severity != "note" and not (acts and (finding in errors or finding.rule in AWAITED)):
@@ -127,7 +121,7 @@ def _preflight(settings: Settings, launch: Launch, facts: Facts, has_served: boo
         lines = [f"error [{finding.rule}]: {finding.message} {finding.remedy}" for finding in errors]
         rules = ",".join(dict.fromkeys(finding.rule for finding in errors))
         lines.append(f"vLLM was not started. To start it all the same: vguard --skip-check {rules} ...")
-        raise exits.Refusal("\n".join(lines), exits.TRY_LATER if has_served else exits.HOPELESS)
+        raise exits.Refusal("\n".join(lines), give_up_status(history, hopeless=True))
     if errors:
         log.warning("observe: would refuse this launch")
     fixes = [change for finding in findings if finding.severity == "fix" for change in finding.changes]
@@ -149,6 +143,7 @@ def _resume(settings: Settings, saved: History | None, base: Launch) -> History:
 
 def _reporters(settings: Settings, name: str) -> list[Reporter]:
     reporters: list[Reporter] = [SystemdReporter(os.environ, settings.start_timeout), TerminationLog()]
+    # Imported only if asked for: asyncio servers, httpx and tenacity would delay each launch.
     if settings.admin:
         from vguard.report.admin import AdminServer
 

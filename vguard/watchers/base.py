@@ -1,17 +1,17 @@
-"""What a watcher is given: one running engine to look at, and a way to say what it saw."""
+"""What a watcher is given: one running vLLM to look at, and the ways to report what it saw."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vguard.core.failure import Hang
 from vguard.engine.engine import Engine
 from vguard.host.gpu.monitor import GpuMonitor
+from vguard.policy.events import Event
 from vguard.settings import Settings
 
 
 @dataclass
 class Observations:
-    """Watchers write here, and the loop reads it for the status and for the diagnosis."""
+    """What watchers know that needs no decision. The loop reads it for the status and for the diagnosis."""
 
     stage: str | None = None
     stage_since: float | None = None  # epoch
@@ -28,6 +28,4 @@ class WatchContext:
     gpus: GpuMonitor
     seen: Observations
     clock: Callable[[], float]  # monotonic seconds; stands still while vguard is stopped or its output is blocked
-    stuck: Callable[[Hang], None]  # the engine hangs. In observe mode nothing is killed, and the watcher lives on
-    # The engine is gone though the top process lives: the reason in one line, and whether another rank went first.
-    dead: Callable[[str, bool], None]
+    report: Callable[[Event], None]  # to the state machine. In observe mode a watcher outlives the death it reports

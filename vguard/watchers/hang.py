@@ -1,36 +1,25 @@
-"""Looks and asks on behalf of `HangJudge`, for as long as one engine serves."""
+"""Scrapes, probes and looks at the host for `HangJudge`, for as long as one engine serves."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
 from vguard.aio import in_thread, to_next_beat
-from vguard.core.gpu import Gpu
-from vguard.core.launch import Launch
 from vguard.engine.probes.metrics import scrape
 from vguard.engine.probes.token_probe import TokenProbe
 from vguard.engine.process import snapshot
-from vguard.policy.hang import (
-    NEVER,
-    CheckLoop,
-    HangAction,
-    HangJudge,
-    HangTimeouts,
-    ProbeEngine,
-    ReportHang,
-    ScrapeMetrics,
-    Warn,
-)
-from vguard.releases.defaults import backend, is_multi_node, step_timeout, uses_ray
+from vguard.policy.events import Died
+from vguard.policy.hang.judge import CheckLoop, HangAction, HangJudge, ProbeEngine, ReportHang, ScrapeMetrics, Warn
+from vguard.policy.hang.signs import NEVER, gpus_are_idle
+from vguard.policy.hang.timeouts import HangTimeouts, is_all_local
+from vguard.releases.defaults import step_timeout
 from vguard.watchers.base import WatchContext
 from vguard.watchers.hang_evidence import gather_evidence
 
 log = logging.getLogger(__name__)
 
-# A GPU that holds less than this is not the one that runs the model, so its idleness says nothing.
-_LEAST_MODEL_BYTES = 256 * 2**20
 # Tokens that were already on their way can arrive after the error that ends an engine.
 _ERROR_SURVIVED_AFTER = 5.0
 
@@ -49,17 +38,6 @@ async def watch_hangs(watch: WatchContext) -> None:
             raise
 
 
-def gpus_are_idle(gpus: Sequence[Gpu]) -> bool:
-    holds_model = any(gpu.used is None or gpu.used >= _LEAST_MODEL_BYTES for gpu in gpus)
-    return holds_model and all(gpu.utilization == 0 for gpu in gpus)
-
-
-def is_all_local(launch: Launch, gpu_count: int | None) -> bool:
-    """Hidden arguments, or an executor that is not known, may put workers where vguard cannot see them."""
-    is_known = not launch.opaque and backend(launch, gpu_count) in ("uni", "mp")
-    return is_known and not (uses_ray(launch, gpu_count) or is_multi_node(launch))
-
-
 class _HangWatcher:
     """Whatever can wait runs as a job of its own, so a frozen server never holds up the judging."""
 
@@ -67,10 +45,10 @@ class _HangWatcher:
         self._watch, self._engine, self._clock = watch, watch.engine, watch.clock
         launch = watch.engine.launch
         all_local = is_all_local(launch, len(watch.gpus.gpus) or None)
-        self._limits = HangTimeouts.of(watch.settings.hang_timeout, step_timeout(launch), all_local)
-        self._judge = HangJudge(self._limits, watch.clock())
+        self._timeouts = HangTimeouts.of(watch.settings.hang_timeout, step_timeout(launch), all_local)
+        self._judge = HangJudge(self._timeouts, watch.clock())
         self._probe = TokenProbe(watch.engine.client, launch, watch.engine.endpoint)
-        self._tick = max(0.05, min(1.0, self._limits.scrape_interval))
+        self._tick = max(0.05, min(1.0, self._timeouts.scrape_interval))
         self._jobs: dict[str, asyncio.Task[None]] = {}
         self._stopped: str | None = None
         self._compiling = False
@@ -134,7 +112,7 @@ class _HangWatcher:
     async def _follow_processes(self) -> None:
         before: list[snapshot.ProcessSnapshot] = []
         while True:
-            # The full look is costly, and tells nothing of use about an engine that works.
+            # A full snapshot is costly, and tells nothing of use about an engine that works.
             if self._stopped or self._compiling or self._judge.is_stalled or self._engine.tree.any_stopped():
                 looks = await in_thread(partial(snapshot.look_at, self._engine.processes()))
                 self._stopped, self._compiling = snapshot.stopped_process(looks), snapshot.is_compiling(before, looks)
@@ -142,18 +120,21 @@ class _HangWatcher:
             await asyncio.sleep(to_next_beat(self._tick * (1 if self._stopped or self._tick < 1 else 2)))
 
     async def _scrape(self) -> None:
-        samples = await scrape(self._engine.client, self._limits.scrape_timeout)
+        samples = await scrape(self._engine.client, self._timeouts.scrape_timeout)
+        log.debug(f"/metrics: {'no answer' if samples is None else samples or 'no engine metrics'}")
         self._judge.scraped(self._clock(), samples)
 
     async def _ask(self, rank: str | None) -> None:
         answer = await self._probe.ask(rank)
+        log.debug(f"one-token request: {answer.outcome.value} {answer.detail}".rstrip())
         self._judge.answered(self._clock(), answer)
 
     async def _check_loop(self, timeout: float) -> None:
         answer = await self._probe.check_loop(timeout)
+        log.debug(f"the engine's loop: {answer.detail or answer.outcome.value if answer else 'no way to tell'}")
         self._judge.loop_checked(self._clock(), answer)
 
     async def _report(self, reason: str) -> None:
         hang = await gather_evidence(self._watch, reason)
-        if self._judge.is_stuck:  # it may have come back meanwhile
-            self._watch.stuck(hang)
+        if self._judge.is_hung:  # it may have come back meanwhile
+            self._watch.report(Died("vLLM hangs", hang=hang))

@@ -5,13 +5,14 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from vguard.aio import to_next_beat
 from vguard.core.samples import Health
 from vguard.engine.probes.health import ask_health
 from vguard.launch.endpoint import address_of
 from vguard.policy.death import DeathJudge
+from vguard.policy.events import BeganServing, Died
 from vguard.watchers.base import WatchContext
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,19 @@ MOST_WATCHED = 128  # the oldest processes, a descriptor each
 SILENCE_FOR_UP = 30.0
 
 
-async def until_serving(watch: WatchContext) -> None:
+async def watch_health(watch: WatchContext, on_first_answer: Callable[[], Awaitable[None]]) -> None:
+    engine = watch.engine
+    while True:  # there is a second round only in observe mode, which leaves a dead engine alone
+        await _until_serving(watch)
+        if not engine.has_served:
+            await on_first_answer()
+        watch.report(BeganServing(engine.log.figures, time.time()))
+        if engine.endpoint.unprobeable:
+            return
+        watch.report(Died(await _until_dead(watch)))
+
+
+async def _until_serving(watch: WatchContext) -> None:
     engine = watch.engine
     if engine.endpoint.unprobeable:
         return await _until_seemingly_up(watch)
@@ -50,7 +63,7 @@ async def _until_seemingly_up(watch: WatchContext) -> None:
         await asyncio.sleep(0.5)
 
 
-async def until_dead(watch: WatchContext) -> str:
+async def _until_dead(watch: WatchContext) -> str:
     """Returns why the engine is taken for dead."""
     engine = watch.engine
     judge = DeathJudge(engine.log.alarms, time.monotonic())
@@ -64,6 +77,7 @@ async def until_dead(watch: WatchContext) -> str:
                 health = await ask_health(engine.client)
                 if health is Health.FAILING and not await engine.holds_socket():
                     health = Health.UNCLEAR
+                log.debug(f"/health: vLLM {health.value}")
                 if judge.is_dead(time.monotonic(), health):
                     await engine.tree.await_status()
                     return f"vLLM {health.value}"

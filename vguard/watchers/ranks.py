@@ -12,7 +12,10 @@ from collections.abc import Set
 from functools import partial
 
 from vguard.aio import in_thread
-from vguard.cluster.rank_links import PeerRanks, RankLink, Rendezvous, find_rendezvous, read_links
+from vguard.cluster.rank_links import read_links
+from vguard.core.samples import RankLink
+from vguard.policy.events import Died
+from vguard.policy.ranks import PeerRanks, Rendezvous, find_rendezvous
 from vguard.watchers.base import WatchContext
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,7 @@ async def watch_rank(watch: WatchContext) -> None:
         return
     peers = PeerRanks(rendezvous, engine.endpoint.port if engine.endpoint.listens else None)
     announcer = RankAnnouncer(watch, rendezvous)
-    tether: asyncio.Task[str] | None = None
+    leader_gone: asyncio.Task[str] | None = None
     try:
         while True:
             has_served = engine.has_served
@@ -38,20 +41,20 @@ async def watch_rank(watch: WatchContext) -> None:
             if links is not None and (host := peers.look(links, has_served)):
                 reason = f"the connections to {announcer.other} at {host} have closed"
                 break
-            if tether and tether.done():
-                reason = tether.result()
+            if leader_gone and leader_gone.done():
+                reason = leader_gone.result()
                 break
             announcer.tell(peers.absent.keys(), alone=links == [] and not has_served)
-            if tether is None and (store := _leader_store(rendezvous, links or [])):
-                tether = asyncio.create_task(outlive_leader(store.host, store.port))
+            if leader_gone is None and (store := _leader_store(rendezvous, links or [])):
+                leader_gone = asyncio.create_task(outlive_leader(store.host, store.port))
             await asyncio.sleep(INTERVAL)
         # A dead worker of our own takes its connections along, and the rank at their other end is not to blame.
         whole = peers.holders <= {process.pid for process in engine.processes()}
-        watch.dead(reason if whole else "a process of this rank has ended", whole)
+        watch.report(Died(reason, peer_first=True) if whole else Died("a process of this rank has ended"))
     finally:
         watch.seen.awaits = None
-        if tether:
-            tether.cancel()
+        if leader_gone:
+            leader_gone.cancel()
 
 
 class RankAnnouncer:

@@ -7,6 +7,7 @@ from functools import partial
 
 from vguard.aio import in_thread
 from vguard.engine.process.snapshot import traffic_of
+from vguard.policy.events import Died
 from vguard.policy.start import StartJudge
 from vguard.watchers.base import WatchContext
 from vguard.watchers.hang_evidence import gather_evidence
@@ -40,7 +41,7 @@ async def watch_start(watch: WatchContext) -> None:
                 milestones = output.milestones
                 hang = await gather_evidence(watch, reason)
                 if (shown, milestones) == (judge.progressed_at, output.milestones):
-                    watch.stuck(hang)
+                    watch.report(Died("vLLM hangs", hang=hang))
             await asyncio.sleep(_TICK)
         counting.result()
     finally:

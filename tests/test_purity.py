@@ -1,0 +1,40 @@
+"""The pure packages do no I/O themselves. `lint-imports` also follows what they import."""
+
+import ast
+
+import pytest
+
+from tests.support import ROOT
+
+PURE = ("core", "policy", "preflight", "diagnosis", "recovery")
+# A module that is not listed fails the test. Add one only if it has no clock, file, socket, process or randomness.
+HARMLESS = {
+    *("vguard", "collections", "contextlib", "dataclasses", "enum", "functools", "itertools", "operator", "typing"),
+    *("bisect", "difflib", "hashlib", "heapq", "json", "math", "re", "shlex", "string", "textwrap", "zlib"),
+    "signal",  # for the numbers
+}
+
+
+def impurities(source):
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names):
+                yield from (alias.name for alias in names if alias.name.partition(".")[0] not in HARMLESS)
+            case ast.ImportFrom(module) if module.partition(".")[0] not in HARMLESS:
+                yield module
+            case ast.Call(ast.Name("open" | "print" | "input" | "__import__" as name)):
+                yield name
+
+
+@pytest.mark.parametrize("package", PURE)
+def test_a_pure_package_does_no_io(package):
+    found = {path.name: list(impurities(path.read_text())) for path in (ROOT / "vguard" / package).rglob("*.py")}
+    assert found
+    assert {name: each for name, each in found.items() if each} == {}
+
+
+@pytest.mark.parametrize(
+    "source", ["import os.path", "from pathlib import Path", "def f():\n import time", "x = open('f').read()"]
+)
+def test_io_is_found(source):
+    assert list(impurities(source))

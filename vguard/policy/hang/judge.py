@@ -1,0 +1,355 @@
+"""Decides whether a serving engine hangs.
+
+    no stall --- no progress for a while: probe ---> UNANSWERED <---> TURNED_AWAY
+       ^                                                 |
+       +---- progress, an answer, or a sleep ------------+--- timeout, with evidence ---> reported as a hang
+
+A probe is a request for one token. One that stays unanswered is a hang only if something rules out a full queue:
+the engine's own counters, a server that answers nothing, a stopped process, idle GPUs, or `/health_generate`.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from vguard.core.samples import EngineSample, ProbeAnswer, ProbeOutcome
+from vguard.core.text import duration
+from vguard.policy.hang.signs import (
+    NEVER,
+    EngineProgress,
+    HostSigns,
+    LoopChecks,
+    LoopFailure,
+    OwnProbes,
+    Scrapes,
+    time_since,
+)
+from vguard.policy.hang.timeouts import HangTimeouts
+
+_LONGEST_RETRY = 300.0
+_WARN_AGAIN_AFTER = 600.0
+
+
+@dataclass(frozen=True)
+class ScrapeMetrics:
+    """Read `/metrics`, then call `scraped`."""
+
+
+@dataclass(frozen=True)
+class ProbeEngine:
+    """Drop any earlier probe and ask for one token, then call `answered`."""
+
+    rank: str | None
+
+
+@dataclass(frozen=True)
+class CheckLoop:
+    """Ask whether the engine's loop turns or sleeps, then call `loop_checked`."""
+
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Warn:
+    text: str
+
+
+@dataclass(frozen=True)
+class ReportHang:
+    """Given once for each stall."""
+
+    reason: str
+
+
+HangAction = ScrapeMetrics | ProbeEngine | CheckLoop | Warn | ReportHang
+
+
+class Wakefulness(Enum):
+    AWAKE = "awake"
+    ASLEEP = "last seen asleep or paused"  # it may be waking now, which can block it for long
+
+
+class StallState(Enum):
+    UNANSWERED = "the probe waits, or fails in a way that points at the engine"
+    TURNED_AWAY = "the probe does not reach the engine, which proves nothing"
+
+
+@dataclass
+class _Stall:
+    """A time without progress, from the first probe on."""
+
+    engine: str
+    began: float
+    since: float  # when `state` was entered
+    state: StallState = StallState.UNANSWERED
+    retry_at: float = math.inf
+    refusals: int = 0
+    detail: str = "a one-token request is unanswered"
+    reported: bool = False
+
+    @property
+    def unanswered_since(self) -> float | None:
+        return self.since if self.state is StallState.UNANSWERED else None
+
+    def enter(self, state: StallState, now: float) -> None:
+        if state is not self.state:
+            self.state, self.since = state, now
+
+
+class HangJudge:
+    """The watcher tells it what it saw, and calls `decide` about once a second."""
+
+    def __init__(self, timeouts: HangTimeouts, now: float) -> None:
+        self._timeouts = timeouts
+        # Conclusions, for the watcher to read.
+        self.unseen: str | None = None  # why a hang could not be seen
+        self.idle_since: float | None = None
+        self.worked_after = NEVER  # every engine with work is proved to have done some after this time
+        # Where it stands.
+        self._stall: _Stall | None = None
+        self._wakefulness = Wakefulness.AWAKE
+        self._warned_at = NEVER
+        # What each source has shown.
+        self._engines = {"": EngineProgress(now, now)}
+        self._scrapes, self._probes, self._host = Scrapes(), OwnProbes(), HostSigns()
+        self._loop = LoopChecks(due=now + timeouts.quiet)
+        self._logged_requests = 0
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._stall is not None
+
+    @property
+    def is_hung(self) -> bool:
+        return self._stall is not None and self._stall.reported
+
+    # What the watcher saw
+
+    def saw_host(self, now: float, stopped: str | None, gpus_idle: bool, logged_requests: int) -> None:
+        """`stopped` names a stopped engine process. `logged_requests` counts the lines of the access log."""
+        host = self._host
+        host.update(now, stopped, gpus_idle)
+        # A stream is logged when it opens, even by a frozen server, so the log yields to any other evidence.
+        doubted = host.stopped or self._loop.failure or time_since(host.gpus_idle_since, now) >= self._timeouts.quiet
+        if logged_requests != self._logged_requests and not self._metrics_are_current(now) and not doubted:
+            self._start_afresh(now)
+        self._logged_requests = logged_requests
+
+    def scraped(self, now: float, samples: Mapping[str, EngineSample] | None) -> None:
+        """`samples` is None if the request failed, and empty if the server has no engine metrics."""
+        scrapes = self._scrapes
+        scrapes.pending, scrapes.has_metrics = False, bool(samples)
+        if not samples:
+            if samples is not None:
+                self.idle_since = None
+            return
+        previous, scrapes.sampled_at = scrapes.sampled_at, scrapes.asked_at
+        engines = self._engines = {name: self._engines.get(name) or EngineProgress(now, now) for name in samples}
+        if self._stall and self._stall.engine not in samples:
+            self._stall = None
+        may_show_probe = previous <= self._probes.in_counters_until
+        moved = {name for name, sample in samples.items() if self._take_sample(name, sample, now, may_show_probe)}
+        if moved and all(name in moved for name, engine in engines.items() if engine.has_requests):
+            self.worked_after = previous
+        if any(sample.asleep for sample in samples.values()):
+            self._fell_asleep(now)
+        # A frozen engine goes on showing the empty queue that it last had, so that is not idleness.
+        frozen = self._stall and time_since(self._stall.unanswered_since, now) > self._timeouts.quiet
+        if frozen or sum(sample.requests for sample in samples.values()) > (1 if may_show_probe else 0):
+            self.idle_since = None
+        elif self.idle_since is None or any(engine.worked_at == now for engine in engines.values()):
+            self.idle_since = now
+
+    def _take_sample(self, name: str, sample: EngineSample, now: float, may_show_probe: bool) -> bool:
+        """Returns whether this engine has made progress."""
+        engine = self._engines[name]
+        last, engine.sample = engine.sample, sample
+        moved = last is not None and sample.progress != last.progress
+        if last is not None and (moved or (last.asleep and not sample.asleep)):
+            self._wakefulness = Wakefulness.AWAKE
+        if last is not None and moved:
+            engine.quiet_since = now
+            if self._stall and self._stall.engine == name:
+                self._stall = None
+                if self._host.stopped:  # this work may date from before the stop, so probe again once it stands still
+                    engine.probed_at = NEVER
+            if not may_show_probe or sample.generated - last.generated > 1:
+                engine.worked_at, engine.starving_since, engine.warned_of_starving = now, None, False
+        if not engine.has_requests:
+            engine.starving_since = None
+        elif engine.starving_since is None:
+            engine.starving_since = now
+        return moved
+
+    def answered(self, now: float, answer: ProbeAnswer) -> None:
+        # The counters may show the probe's token a little after its answer.
+        self._probes.in_counters_until = now + self._timeouts.scrape_interval / 2
+        if answer.outcome is ProbeOutcome.ASLEEP:
+            self._fell_asleep(now)
+            return
+        self._wakefulness = Wakefulness.AWAKE
+        if answer.outcome is ProbeOutcome.SERVED:
+            self._probe_served(now)
+        elif self._stall:
+            self._probe_failed(self._stall, answer, now)
+
+    def _probe_served(self, now: float) -> None:
+        self.unseen, self._probes.any_served, self._loop.failure = None, True, None
+        if len(self._engines) == 1:
+            self.worked_after = self._probes.sent_at
+        if self._stall is None:
+            return
+        engine = self._engines[self._stall.engine]
+        others = (other for other in self._engines.values() if other is not engine)
+        if engine.has_requests and any(other.worked_at > engine.quiet_since for other in others):
+            # Another engine may have served it. If this one did, the next scrape shows that and ends the stall.
+            self._stall.detail = "a one-token request did not get through to it"
+        else:
+            engine.quiet_since, self._stall = now, None
+
+    def _probe_failed(self, stall: _Stall, answer: ProbeAnswer, now: float) -> None:
+        requests_wait = self._scrapes.has_metrics and self._engines[stall.engine].has_requests
+        used_to_work = self._probes.any_served and answer.outcome is ProbeOutcome.FAILED
+        if answer.outcome is not ProbeOutcome.REFUSED and (requests_wait or used_to_work):
+            stall.detail, stall.retry_at = answer.detail, now + self._timeouts.quiet
+        else:
+            self.unseen = answer.detail
+            stall.enter(StallState.TURNED_AWAY, now)
+            stall.retry_at = now + min(self._timeouts.quiet * 2 ** min(stall.refusals, 20), _LONGEST_RETRY)
+            stall.refusals += 1
+
+    def loop_checked(self, now: float, answer: ProbeAnswer | None) -> None:
+        """`answer` is None if the server cannot tell."""
+        loop = self._loop
+        asked_at, loop.pending_since = loop.pending_since, None
+        if answer is not None and answer.outcome is ProbeOutcome.FAILED and asked_at is not None:
+            loop.failure = LoopFailure(loop.failure.first if loop.failure else asked_at, now, answer.detail)
+            # Check again at once: a turn of the loop between two checks would go unseen.
+            loop.due = asked_at + self._timeouts.scrape_interval
+            return
+        loop.failure, loop.due = None, now + self._timeouts.quiet
+        if answer is not None and answer.outcome is ProbeOutcome.ASLEEP:
+            self._fell_asleep(now)
+
+    def _fell_asleep(self, now: float) -> None:
+        self._wakefulness = Wakefulness.ASLEEP
+        self._start_afresh(now)
+
+    def _start_afresh(self, now: float) -> None:
+        self._stall = None
+        for engine in self._engines.values():
+            engine.quiet_since, engine.starving_since = now, None
+
+    # What to do next
+
+    def decide(self, now: float) -> list[HangAction]:
+        actions = self._scrape_if_due(now)
+        if self._metrics_are_current(now) and any(e.sample and e.sample.asleep for e in self._engines.values()):
+            return actions
+        actions += self._probe_if_due(now) + self._check_loop_if_due(now) + self._warn_of_starving(now)
+        if self._stall and not self._stall.reported:
+            actions += self._judge(self._stall, now)
+        return actions
+
+    def _scrape_if_due(self, now: float) -> list[HangAction]:
+        interval = min(self._timeouts.scrape_interval, 1.0 if self._host.stopped else math.inf)
+        if self._scrapes.pending or now - self._scrapes.asked_at < interval:
+            return []
+        self._scrapes.pending, self._scrapes.asked_at = True, now
+        return [ScrapeMetrics()]
+
+    def _metrics_are_current(self, now: float) -> bool:
+        scrapes, timeout = self._scrapes, min(self._timeouts.scrape_timeout, 1.0 if self._host.stopped else math.inf)
+        return scrapes.has_metrics and not (scrapes.pending and now - scrapes.asked_at > timeout)
+
+    def _suspects(self, now: float) -> list[str]:
+        """The engines worth a probe, the likeliest first."""
+        engines, stopped = self._engines, self._host.stopped
+        known_until = self._scrapes.sampled_at if self._metrics_are_current(now) else now
+        quiet = {name for name, engine in engines.items() if known_until - engine.quiet_since >= self._timeouts.quiet}
+        suspects = []
+        for name, engine in engines.items():
+            # With data parallelism, an engine that has no requests while others work is idle, not hung.
+            due = name in quiet and (engine.has_requests or len(quiet) == len(engines) or stopped)
+            if due or (stopped and engine.probed_at < stopped.since and known_until > engine.quiet_since):
+                suspects.append(name)
+        return sorted(suspects, key=lambda name: (not engines[name].has_requests, engines[name].probed_at))
+
+    def _probe_if_due(self, now: float) -> list[HangAction]:
+        stall = self._stall
+        if stall and not self._host.stopped and not self._engines[stall.engine].has_requests:
+            others = (engine for name, engine in self._engines.items() if name != stall.engine)
+            if any(engine.quiet_since > stall.began for engine in others):  # so this one is merely idle
+                stall = self._stall = None
+        if stall is None:
+            if not (suspects := self._suspects(now)):
+                return []
+            stall = self._stall = _Stall(suspects[0], now, now)
+        elif now < stall.retry_at:
+            return []
+        stall.enter(StallState.UNANSWERED, now)
+        stall.retry_at = self._probes.in_counters_until = math.inf
+        self._probes.sent_at = self._engines[stall.engine].probed_at = now
+        return [ProbeEngine(stall.engine if len(self._engines) > 1 else None)]
+
+    def _check_loop_if_due(self, now: float) -> list[HangAction]:
+        stalled = self._stall is not None and now - self._stall.began >= self._timeouts.scrape_interval
+        if self._scrapes.has_metrics and not stalled:
+            self._loop.failure = None
+        elif self._loop.pending_since is None and now >= self._loop.due:
+            self._loop.pending_since = now
+            return [CheckLoop(self._timeouts.scrape_timeout)]
+        return []
+
+    def _warn_of_starving(self, now: float) -> list[HangAction]:
+        for engine in self._engines.values():
+            waited = time_since(engine.starving_since, engine.quiet_since)
+            if engine.sample and not engine.warned_of_starving and waited >= min(self._timeouts.plain, 60.0):
+                engine.warned_of_starving = True
+                others = f"{engine.sample.requests:.0f} more made no progress for {duration(waited)}"
+                return [Warn(f"only vguard's own requests move: {others}")]
+        return []
+
+    def _judge(self, stall: _Stall, now: float) -> list[HangAction]:
+        if evidence := self._evidence(stall, now):
+            stall.reported = True
+            who = f"engine {stall.engine}" if len(self._engines) > 1 else "the engine"
+            still = duration(now - self._engines[stall.engine].quiet_since)
+            return [ReportHang(f"{who} made no progress for {still}: {evidence}")]
+        waited = time_since(stall.unanswered_since, now)
+        asleep = self._wakefulness is Wakefulness.ASLEEP
+        cannot_tell = not (self._scrapes.has_metrics or asleep or self._loop.failure or self._host.stopped)
+        if cannot_tell and waited >= self._timeouts.plain and now - self._warned_at >= _WARN_AGAIN_AFTER:
+            self._warned_at = now
+            return [
+                Warn(
+                    f"a one-token request has waited for {duration(waited)}. Without engine metrics a full queue "
+                    "looks like a hang, so vLLM is left alone; drop --disable-log-stats to tell them apart"
+                )
+            ]
+        return []
+
+    def _evidence(self, stall: _Stall, now: float) -> str | None:
+        """What shows that this stall is a hang, if anything has for long enough."""
+        timeouts, since, scrapes, host = self._timeouts, stall.unanswered_since, self._scrapes, self._host
+        asleep = self._wakefulness is Wakefulness.ASLEEP
+
+        def lasted(start: float | None, end: float, timeout: float) -> bool:
+            if since is None or start is None:
+                return False
+            return end - max(start, since) >= (timeouts.waking if asleep else timeout)
+
+        if host.stopped and lasted(host.stopped.since, now, timeouts.stopped):
+            return f"{stall.detail}, and {host.stopped.name} is stopped"
+        if lasted(host.gpus_idle_since, now, timeouts.idle_gpus):
+            return f"{stall.detail}, and the GPUs are idle"
+        # Up to the last scrape, not up to now: the counters must have been seen to stand still for the whole time.
+        if scrapes.has_metrics and lasted(since, scrapes.sampled_at, timeouts.plain):
+            return stall.detail
+        if scrapes.pending and lasted(scrapes.asked_at, now, timeouts.plain):
+            return "the server answers nothing, not even /health"
+        failure = self._loop.failure
+        if failure and not asleep and failure.last - max(failure.first, stall.began) >= timeouts.plain:
+            return failure.how if since is None else f"{stall.detail}, and {failure.how}"
+        return None

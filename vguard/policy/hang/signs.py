@@ -1,0 +1,94 @@
+"""What the hang judge remembers of each source: `/metrics`, the host, `/health_generate` and its own probes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vguard.core.gpu import Gpu
+from vguard.core.samples import EngineSample
+
+NEVER = -math.inf
+
+# A GPU that holds less than this is not the one that runs the model, so its idleness says nothing.
+_LEAST_MODEL_BYTES = 256 * 2**20
+
+
+def time_since(start: float | None, now: float) -> float:
+    """Less than any limit if it has not started."""
+    return NEVER if start is None else now - start
+
+
+def gpus_are_idle(gpus: Sequence[Gpu]) -> bool:
+    holds_model = any(gpu.used is None or gpu.used >= _LEAST_MODEL_BYTES for gpu in gpus)
+    return holds_model and all(gpu.utilization == 0 for gpu in gpus)
+
+
+@dataclass
+class EngineProgress:
+    """Of one data-parallel engine, or of the only one."""
+
+    quiet_since: float  # its last progress, on any request
+    worked_at: float  # its last progress on a client's request
+    sample: EngineSample | None = None
+    probed_at: float = NEVER
+    starving_since: float | None = None  # it has had clients' requests, and has not worked on them
+    warned_of_starving: bool = False
+
+    @property
+    def has_requests(self) -> bool:
+        return self.sample is not None and self.sample.requests > 0
+
+
+@dataclass
+class Scrapes:
+    """The reading of `/metrics`. One request is under way at most."""
+
+    pending: bool = False
+    asked_at: float = NEVER  # the latest request
+    sampled_at: float = NEVER  # the latest request that brought engine metrics
+    has_metrics: bool = False  # the latest answer did
+
+
+class StoppedProcess(NamedTuple):
+    since: float
+    name: str
+
+
+@dataclass
+class HostSigns:
+    stopped: StoppedProcess | None = None
+    gpus_idle_since: float | None = None
+
+    def update(self, now: float, stopped: str | None, gpus_idle: bool) -> None:
+        self.stopped = None if stopped is None else StoppedProcess(self.stopped.since if self.stopped else now, stopped)
+        if not gpus_idle:
+            self.gpus_idle_since = None
+        elif self.gpus_idle_since is None:
+            self.gpus_idle_since = now
+
+
+class LoopFailure(NamedTuple):
+    """Checks of the engine's loop that failed, one after the other."""
+
+    first: float
+    last: float
+    how: str
+
+
+@dataclass
+class LoopChecks:
+    """The asking of `/health_generate`. One request is under way at most."""
+
+    due: float
+    pending_since: float | None = None
+    failure: LoopFailure | None = None
+
+
+@dataclass
+class OwnProbes:
+    """vguard's requests for one token. They move the counters too, which must not pass for a client's work."""
+
+    sent_at: float = NEVER
+    in_counters_until: float = NEVER  # a scrape that began after this shows none of their work
+    any_served: bool = False

@@ -1,0 +1,43 @@
+"""How long an engine may show no progress before it counts as hung."""
+
+from dataclasses import dataclass
+
+from vguard.core.launch import Launch
+from vguard.releases.defaults import backend, is_multi_node, uses_ray
+
+
+@dataclass(frozen=True)
+class HangTimeouts:
+    """Seconds."""
+
+    plain: float  # with no sign but the lack of progress, since a long prefill or a compile looks the same
+    stopped: float  # with a stopped process
+    idle_gpus: float
+    waking: float  # when the engine was last seen asleep: loading new weights blocks its loop
+
+    @classmethod
+    def of(cls, hang_timeout: float | None, step_timeout: float, all_local: bool) -> "HangTimeouts":
+        """`hang_timeout` is None for `auto`."""
+        auto = max(step_timeout, 300.0) + 30.0
+        if hang_timeout is None:
+            return cls(auto, 20.0, 90.0 if all_local else auto, auto)
+        return cls(hang_timeout, hang_timeout, hang_timeout, max(hang_timeout, auto))
+
+    @property
+    def quiet(self) -> float:
+        """Without progress for this long, the engine is probed."""
+        return min(30.0, self.plain / 2)
+
+    @property
+    def scrape_interval(self) -> float:
+        return min(5.0, self.plain / 5)
+
+    @property
+    def scrape_timeout(self) -> float:
+        return min(10.0, self.plain / 2)
+
+
+def is_all_local(launch: Launch, gpu_count: int | None) -> bool:
+    """Whether every worker is in vguard's process tree, so that it sees all their GPUs and compilers."""
+    is_known = not launch.opaque and backend(launch, gpu_count) in ("uni", "mp")
+    return is_known and not (uses_ray(launch, gpu_count) or is_multi_node(launch))

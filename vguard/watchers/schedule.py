@@ -1,0 +1,16 @@
+"""Which watchers run in which part of a start's life. The name completes "... failed, which does not stop vLLM"."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from vguard.watchers.base import WatchContext
+from vguard.watchers.gpu import watch_gpus
+from vguard.watchers.hang import watch_hangs
+from vguard.watchers.ranks import watch_rank
+from vguard.watchers.start import watch_start
+
+Watcher = Callable[[WatchContext], Coroutine[Any, Any, None]]
+
+ALWAYS: dict[str, Watcher] = {"watching the other ranks": watch_rank}
+WHILE_STARTING: dict[str, Watcher] = {"watching the start": watch_start}
+WHILE_SERVING: dict[str, Watcher] = {"watching for hangs": watch_hangs, "watching the GPUs": watch_gpus}
