@@ -30,16 +30,16 @@ EVENTS = (
 
 
 def diagram() -> str:
-    policy = RunConfig(Settings(max_restarts=1), read_serve("vllm", ["model"], {}, NEWEST))
+    config = RunConfig(Settings(max_restarts=1), read_serve("vllm", ["model"], {}, NEWEST))
     arrows: dict[tuple[RunState, RunState], set[str]] = defaultdict(set)
     todo, seen = [MachineState()], set()
     while todo:
         state = todo.pop()
         for event in EVENTS:
-            after, _ = advance(policy, state, event, 0)
+            after, _ = advance(config, state, event, 0)
             if after.run_state is not state.run_state:
                 arrows[state.run_state, after.run_state].add(type(event).__name__)
-            if (kind := (after.run_state, after.outcome, after.spent, after.diagnosing, after.escalation)) not in seen:
+            if (kind := (after.run_state, after.outcome, after.spent, after.diagnosing, after.stop_stage)) not in seen:
                 seen.add(kind)
                 todo.append(after)
     lines = [
@@ -48,7 +48,7 @@ def diagram() -> str:
         for end in RunState
         if (start, end) in arrows
     ]
-    return "\n".join(["```mermaid", "stateDiagram-v2", f"    [*] --> {MachineState().step.value}", *lines, "```"])
+    return "\n".join(["```mermaid", "stateDiagram-v2", f"    [*] --> {MachineState().run_state.value}", *lines, "```"])
 
 
 def redrawn(page: str) -> str:
