@@ -13,7 +13,7 @@ import psutil
 
 from tests.support import free_port, is_running
 from tests.support.guard import VGUARD
-from vguard.engine.process import procfs
+from vguard.host import procfs
 
 PEER, PLAIN, FULL = "standard-supervisor", "vguard", "vguard --standby --shield"
 START_LIMIT = 300

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from tests.support import free_port
 from vguard.cluster.ray_cluster import RayTarget, find_target, gpus_needed, is_private, judge, ray_obstacle
 from vguard.cluster.ray_deaths import ask_for_deaths
-from vguard.cluster.ray_probe import MARK, count
+from vguard.cluster.ray_probe import count
 from vguard.cluster.ray_query import ActorDeath, RayReport, ask, read_report
 from vguard.core.failure import Cause, Diagnosis
 from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_serve
+from vguard.messages import MARK
 from vguard.releases.known import NEWEST
 
 HEAD = RayTarget("10.0.0.1:6379")
@@ -112,7 +113,7 @@ def test_a_cluster_that_grows_on_demand_is_not_waited_for():
     ],
 )
 def test_a_cluster_of_other_accelerators_is_left_to_vllm(resource, is_left):
-    report = RayReport(**count([{"Alive": True, "Resources": {"CPU": 8.0, resource: 8.0}}], {}))
+    report = RayReport(**count([{"Alive": True, "Resources": {"CPU": 8.0, resource: 8.0}}], {})._asdict())
     assert (judge(HEAD, report, 8) is None) == is_left
 
 
@@ -175,13 +176,14 @@ def test_a_probe_that_hangs_is_ended(launch, standin, listening):
 
 
 values = st.recursive(
-    st.none() | st.integers() | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.just("deaths"), inner)
+    st.none() | st.integers() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["RayTrouble", "kind", "detail"]), inner),
 )
 
 
 @given(st.text() | values.map(json.dumps))
 def test_any_output_gives_a_report(text):
-    assert isinstance(read_report(MARK + text), RayReport)
+    assert isinstance(read_report(MARK + text.encode()), RayReport)
 
 
 LOST = Diagnosis(Cause.RAY_CLUSTER, "serving", "a worker died")

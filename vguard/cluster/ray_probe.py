@@ -1,9 +1,13 @@
-"""Asks a Ray cluster a question. A script for vLLM's interpreter: vguard runs it and never imports Ray itself.
+"""Asks a Ray cluster a question. It runs under vLLM's interpreter, so that vguard never imports Ray itself.
 
-`python ray_probe.py QUESTION` takes one JSON object, and prints MARK and another. It reads the cluster's state as
-`ray status` does and does not become a driver, because each driver leaves a job record and log files on a cluster
-that is not ours. Those calls are not public, so `ray.init` is the fallback for a release that has moved them.
+Started through `run_child`, it reads one `RayQuestion` on stdin and prints one answer. It must work on Python 3.9.
+
+It reads the cluster's state as `ray status` does and does not become a driver, because each driver leaves a job record
+and log files on a cluster that is not ours. Those calls are not public, so `ray.init` is the fallback for a release
+that has moved them.
 """
+
+from __future__ import annotations
 
 import contextlib
 import importlib
@@ -12,31 +16,78 @@ import os
 import signal
 import socket
 import sys
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-MARK = "vguard-ray-probe:"
+from vguard.messages import MessageCodec
+
 CLOCK_SKEW = 60  # between this machine and the head
 # Ray's names for accelerators that are not GPUs, and the mark that it gives a node with any kind that it detects.
 OTHER_DEVICES = ("TPU", "NPU", "HPU", "MLU", "RBLN", "MBLT", "TTNPU", "FURIOSA", "neuron_cores", "accelerator_type:")
 
 
-def answer(question: dict[str, Any]) -> dict[str, Any]:
+TroubleKind = Literal["package", "token", "unreachable", "other"]
+DeathKind = Literal["memory", "node", "worker"]
+
+
+class RayQuestion(NamedTuple):
+    address: str | None  # None asks only whether Ray can be imported
+    seconds: int  # after which the probe ends itself
+    driver_pids: tuple[int, ...] | None  # asks for the actors that their job lost, in place of the capacity
+    since: float  # when that job began at the earliest, in Unix time
+
+
+class RayImportable(NamedTuple):
+    pass
+
+
+class RayTrouble(NamedTuple):
+    kind: TroubleKind
+    detail: str
+
+
+class RayCapacity(NamedTuple):
+    nodes: int
+    gpus: int
+    free_gpus: int
+    other_devices: bool
+    has_local_node: bool = True
+    autoscales: bool = False
+
+
+class LostActor(NamedTuple):
+    kind: DeathKind
+    actor: str
+    host: str
+    text: str
+
+
+class LostActors(NamedTuple):
+    actors: tuple[LostActor, ...]
+
+
+QUESTIONS: MessageCodec[RayQuestion] = MessageCodec(RayQuestion)
+ANSWERS: MessageCodec[RayImportable | RayTrouble | RayCapacity | LostActors] = MessageCodec(
+    RayImportable, RayTrouble, RayCapacity, LostActors, nested=(LostActor,)
+)
+
+
+def answer(question: RayQuestion) -> RayImportable | RayTrouble | RayCapacity | LostActors:
     try:
         ray = importlib.import_module("ray")
     except ImportError as error:
-        return {"trouble": "package", "detail": str(error)}
+        return RayTrouble("package", str(error))
     if not hasattr(ray, "init"):  # a folder named ray, such as Ray's own temp folder, on the path
-        return {"trouble": "package", "detail": "No module named 'ray'"}
-    address = question["address"]
+        return RayTrouble("package", "No module named 'ray'")
+    address = question.address
     try:
-        if "pids" in question:
-            return {"deaths": deaths(ray, connect(ray, address)[1], question["pids"], question["since"])}
-        return {} if address is None else capacity(ray, address)
+        if question.driver_pids is not None:
+            return lost_actors(ray, connect(ray, address)[1], question.driver_pids, question.since)
+        return RayImportable() if address is None else capacity(ray, address)
     except Exception as error:
-        return {"trouble": kind_of(error), "detail": str(error) or type(error).__name__}
+        return RayTrouble(kind_of(error), str(error) or type(error).__name__)
 
 
-def connect(ray: Any, address: str) -> tuple[Any, Any]:
+def connect(ray: Any, address: str | None) -> tuple[Any, Any]:
     # With no token at all, Ray's compiled client aborts the process.
     with contextlib.suppress(ImportError):
         tokens = importlib.import_module("ray._private.authentication.authentication_token_setup")
@@ -50,29 +101,28 @@ def connect(ray: Any, address: str) -> tuple[Any, Any]:
     return client, state
 
 
-def capacity(ray: Any, address: str) -> dict[str, Any]:
+def capacity(ray: Any, address: str) -> RayCapacity:
     if "://" not in address:
         with contextlib.suppress(AttributeError, ImportError, TypeError):
             client, state = connect(ray, address)
             nodes = state.node_table()
-            return {
-                **count(nodes, state.available_resources()),
+            return count(nodes, state.available_resources())._replace(
                 # A driver attaches to its node through this socket.
-                "has_local_node": any(os.path.exists(node["RayletSocketName"]) for node in nodes if node["Alive"]),
-                "autoscales": autoscales(client),
-            }
+                has_local_node=any(os.path.exists(node["RayletSocketName"]) for node in nodes if node["Alive"]),
+                autoscales=autoscales(client),
+            )
     ray.init(address=address, log_to_driver=False)
     return count(ray.nodes(), ray.available_resources())
 
 
-def count(nodes: list[dict[str, Any]], available: dict[str, float]) -> dict[str, Any]:
+def count(nodes: list[dict[str, Any]], available: dict[str, float]) -> RayCapacity:
     alive = [node["Resources"] for node in nodes if node["Alive"]]
-    return {
-        "nodes": len(alive),
-        "gpus": int(sum(resources.get("GPU", 0) for resources in alive)),
-        "free_gpus": int(available.get("GPU", 0) + 1e-6),
-        "other_devices": any(name.startswith(OTHER_DEVICES) for resources in alive for name in resources),
-    }
+    return RayCapacity(
+        nodes=len(alive),
+        gpus=int(sum(resources.get("GPU", 0) for resources in alive)),
+        free_gpus=int(available.get("GPU", 0) + 1e-6),
+        other_devices=any(name.startswith(OTHER_DEVICES) for resources in alive for name in resources),
+    )
 
 
 def autoscales(client: Any) -> bool:
@@ -84,7 +134,7 @@ def autoscales(client: Any) -> bool:
     return any(getattr(node, "instance_id", "") for node in client.get_all_node_info(timeout=10).values())
 
 
-def deaths(ray: Any, state: Any, pids: list[int], since: float) -> list[dict[str, str]]:
+def lost_actors(ray: Any, state: Any, pids: tuple[int, ...], since: float) -> LostActors:
     """The actors that were lost by the job which one of these processes drove."""
     jobs = [
         job
@@ -96,6 +146,7 @@ def deaths(ray: Any, state: Any, pids: list[int], since: float) -> list[dict[str
     # In a container a later start can have the same pid.
     newest = {job["DriverPid"]: job["JobID"] for job in sorted(jobs, key=lambda job: job["StartTime"])}
     found = []
+    kind: DeathKind
     for job_id in newest.values():
         for actor in state.actor_table(None, ray.JobID.from_hex(job_id), "DEAD").values():
             cause = actor["DeathCause"]
@@ -107,8 +158,8 @@ def deaths(ray: Any, state: Any, pids: list[int], since: float) -> list[dict[str
             else:
                 continue  # ended by vLLM, or with it
             name = actor["Name"] or actor["ActorClassName"]
-            found.append({"kind": kind, "actor": name, "host": actor["Address"]["IPAddress"], "text": text[:1000]})
-    return found
+            found.append(LostActor(kind, name, actor["Address"]["IPAddress"], text[:1000]))
+    return LostActors(tuple(found))
 
 
 def is_local(host: str) -> bool:
@@ -118,22 +169,17 @@ def is_local(host: str) -> bool:
     return False
 
 
-def kind_of(error: Exception) -> str:
+def kind_of(error: Exception) -> TroubleKind:
     if type(error).__name__ == "AuthenticationError":
         return "token"
-    if isinstance(error, ConnectionError | TimeoutError) or type(error).__name__ in ("RpcError", "GetTimeoutError"):
+    if isinstance(error, (ConnectionError, TimeoutError)) or type(error).__name__ in ("RpcError", "GetTimeoutError"):
         return "unreachable"
     return "other"
 
 
 def main() -> None:
-    question = json.loads(sys.argv[1])
-    signal.alarm(question["seconds"])  # ends this process even if vguard is gone and Ray blocks in compiled code
-    here = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [folder for folder in sys.path if folder != here]
-    print(f"\n{MARK}{json.dumps(answer(question))}", flush=True)
+    question = next(QUESTIONS.read(sys.stdin.buffer))
+    signal.alarm(question.seconds)  # ends this process even if vguard is gone and Ray blocks in compiled code
+    reply = ANSWERS.encode(answer(question))
+    print(reply.decode(), end="", flush=True)
     os._exit(0)  # Ray's own exit handlers can wait for the cluster
-
-
-if __name__ == "__main__":
-    main()

@@ -1,22 +1,32 @@
 """Runs the Ray probe in vLLM's interpreter and environment, so that it sees the cluster as vLLM will."""
 
-import json
 import socket
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 from urllib.parse import urlsplit
 
 from vguard.cluster import ray_probe
+from vguard.cluster.ray_probe import (
+    ANSWERS,
+    QUESTIONS,
+    LostActors,
+    RayCapacity,
+    RayImportable,
+    RayQuestion,
+    RayTrouble,
+    TroubleKind,
+)
 from vguard.core.failure import ActorDeath
 from vguard.core.launch import Launch
 from vguard.launch.edit import environment
 from vguard.launch.install import Install
+from vguard.run_child import child_command
 
 
 @dataclass(frozen=True)
 class RayReport:
-    trouble: Literal["package", "token", "unreachable", "other"] | None = None
+    trouble: TroubleKind | None = None
     detail: str = ""
     nodes: int = 0
     gpus: int = 0
@@ -27,17 +37,29 @@ class RayReport:
     deaths: tuple[ActorDeath, ...] = ()
 
 
-def ask(launch: Launch, install: Install, address: str | None, seconds: int, **question: object) -> RayReport:
-    """Blocks, and never raises. With no address, it only finds out whether Ray can be imported."""
-    if address and (refusal := _knock(address)):
+def ask(
+    launch: Launch,
+    install: Install,
+    address: str | None,
+    seconds: int,
+    *,
+    pids: Sequence[int] | None = None,
+    since: float = 0.0,
+) -> RayReport:
+    """Blocks, and never raises. With no address, it only finds out whether Ray can be imported.
+
+    With `pids`, it asks for the actors lost by the job that one of those processes began after `since`.
+    """
+    if address and (refusal := _connection_error(address)):
         return RayReport("unreachable", refusal)
     if install.python is None:
         return RayReport("other", "vLLM's interpreter is not known")
+    question = RayQuestion(address, seconds + 1, None if pids is None else tuple(pids), since)
     try:
         output = subprocess.run(
-            [install.python, ray_probe.__file__, json.dumps({"address": address, "seconds": seconds + 1, **question})],
+            child_command(install.python, ray_probe.__name__),
             env=environment(launch),
-            stdin=subprocess.DEVNULL,
+            input=QUESTIONS.encode(question),
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             timeout=seconds,
@@ -47,22 +69,24 @@ def ask(launch: Launch, install: Install, address: str | None, seconds: int, **q
         return RayReport("other", f"no answer in {seconds} s")
     except (OSError, ValueError) as error:
         return RayReport("other", str(error))
-    return read_report(output.decode(errors="replace"))
+    return read_report(output)
 
 
-def read_report(output: str) -> RayReport:
-    for line in output.split("\n"):
-        if line.startswith(ray_probe.MARK):
-            try:
-                found = json.loads(line.removeprefix(ray_probe.MARK))
-                return RayReport(**{**found, "deaths": tuple(ActorDeath(**death) for death in found.get("deaths", ()))})
-            except (ValueError, TypeError, AttributeError):
-                break
+def read_report(output: bytes) -> RayReport:
+    match next(ANSWERS.read(output.split(b"\n")), None):
+        case RayImportable():
+            return RayReport()
+        case RayTrouble(kind, detail):
+            return RayReport(kind, detail)
+        case RayCapacity(nodes, gpus, free_gpus, other_devices, has_local_node, autoscales):
+            return RayReport(None, "", nodes, gpus, free_gpus, other_devices, has_local_node, autoscales)
+        case LostActors(actors):
+            return RayReport(deaths=tuple(ActorDeath(*actor) for actor in actors))
     return RayReport("other", "the probe ended without an answer")
 
 
-def _knock(address: str) -> str | None:
-    """Why nothing answers there, if so. Ray takes many seconds to find that out."""
+def _connection_error(address: str) -> str | None:
+    """Why the address accepts no connection, or None if it does. Ray takes many seconds to find that out."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if parts.hostname and parts.port:

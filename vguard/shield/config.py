@@ -1,7 +1,6 @@
-"""What the supervisor tells the proxy. Everything here travels as JSON."""
+"""The proxy's configuration and limits. A new class here must be listed in `proxy_messages`, to reach the proxy."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from vguard.releases import routes
 
@@ -37,7 +36,7 @@ class TlsConfig:
 
 @dataclass(frozen=True)
 class ServerTraits:
-    """What about this server bears on continuing a stream."""
+    """The server's settings that decide whether and how a cut stream can be continued."""
 
     token_ids: bool = True  # it returns token ids, and they may be sent to /v1/completions
     reasoning_parser: bool = False
@@ -58,18 +57,10 @@ class ProxyConfig:
     upstream_idle_seconds: float = 2.0  # below vLLM's own keep-alive time
     leftovers: tuple[str, ...] = ()  # socket files and their folders, to remove if the supervisor is killed
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "ProxyConfig":
-        plain: dict[str, Any]
-        plain = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-        plain["tls"] = fields["tls"] and TlsConfig(**fields["tls"])
-        plain["limits"] = ShieldLimits(**fields["limits"])
-        return cls(**plain)
-
 
 @dataclass(frozen=True)
 class Blame:
     """Crashes that one request caused."""
 
-    incident_ids: tuple[str, ...]  # oldest first, up to the crash that proved it; none if they are not excused
+    incident_ids: tuple[str, ...]  # oldest first, up to the crash that proved it; none if they spend restarts
     detail: str  # the request's hash and size, never its content

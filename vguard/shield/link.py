@@ -5,18 +5,31 @@ The listening socket stays open here, so while a failed proxy is replaced new cl
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import socket
 import subprocess
 import sys
 import time
-from dataclasses import asdict
-from typing import Any
 
 from vguard.shield.config import COUNTS, Blame, ProxyConfig, ServerTraits
 from vguard.shield.proxy.process import FLUSH_SECONDS, MAX_LINE
+from vguard.shield.proxy_messages import (
+    ORDERS,
+    REPORTS,
+    CloseProxy,
+    CrashVerdict,
+    EngineCrashed,
+    EngineDown,
+    EngineUp,
+    ProxyCannotStart,
+    ProxyHeartbeat,
+    ProxyOrder,
+    ProxySetup,
+    ProxyState,
+    ProxyWarning,
+    RefuseRequests,
+)
 from vguard.shield.relay import start_relay
 
 log = logging.getLogger(__name__)
@@ -35,11 +48,11 @@ class ProxyLink:
     def __init__(self, listener: socket.socket, config: ProxyConfig, address: str | int) -> None:
         """`address` is where vLLM will listen: a socket file, or a port on the loopback interface."""
         self.counts = dict.fromkeys(COUNTS, 0)
-        self.failed = False  # for good: only the relay is left
+        self.failed = False  # the proxy has been given up, and a plain relay passes the requests
         self._listener = listener
         self._config = config
         self._address = address
-        self._state: dict[str, Any] = {"kind": "down"}
+        self._state: ProxyState = EngineDown()
         self._banned: dict[str, float] = {}  # by the monotonic clock, which processes share
         self._process: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
@@ -68,27 +81,27 @@ class ProxyLink:
             self._task.result()
 
     def up(self, traits: ServerTraits) -> None:
-        self._enter({"kind": "up", "address": self._address, "traits": asdict(traits)})
+        self._enter(EngineUp(self._address, traits))
 
     def down(self) -> None:
-        self._enter({"kind": "down"})
+        self._enter(EngineDown())
 
     def stopping(self) -> None:
-        self._enter({"kind": "stop"})
+        self._enter(RefuseRequests())
 
     async def crashed(self, incident: str, traceback: str | None) -> Blame | None:
         self.down()
         if self._writer is None:
             return None
         verdict = self._verdicts[incident] = asyncio.get_running_loop().create_future()
-        self._send({"kind": "crashed", "incident": incident, "traceback": traceback})
+        self._send(EngineCrashed(incident, traceback))
         await asyncio.wait([verdict], timeout=_VERDICT_SECONDS)
         del self._verdicts[incident]
         return verdict.result() if verdict.done() else None
 
     async def close(self) -> None:
-        """Lets the last answers out, then ends the proxy and frees the port."""
-        self._state = {"kind": "close"}
+        """Waits briefly for the last answers to be sent, then ends the proxy and frees the port."""
+        self._state = CloseProxy()
         self._send(self._state)
         if self._task:
             if self._ready.is_set():
@@ -99,14 +112,14 @@ class ProxyLink:
             self._relay.close()
         self._listener.close()
 
-    def _enter(self, state: dict[str, Any]) -> None:
-        if self._state["kind"] not in ("stop", "close"):
+    def _enter(self, state: ProxyState) -> None:
+        if not isinstance(self._state, RefuseRequests | CloseProxy):
             self._state = state
             self._send(state)
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _send(self, order: ProxyOrder) -> None:
         if self._writer and not self._writer.is_closing():
-            self._writer.write(json.dumps(message).encode() + b"\n")
+            self._writer.write(ORDERS.encode(order))
 
     async def _supervise(self) -> None:
         failures: list[float] = []
@@ -115,7 +128,7 @@ class ProxyLink:
                 reason = await self._run_proxy()
             except (OSError, ValueError) as error:
                 reason = str(error)
-            if self._state["kind"] == "close":
+            if isinstance(self._state, CloseProxy):
                 return
             if not self._ready.is_set():
                 raise ShieldUnavailable(reason)
@@ -132,7 +145,7 @@ class ProxyLink:
             log.warning(f"vLLM cannot be reached until `vguard restart`: {error}")
 
     async def _run_proxy(self) -> str:
-        """One life of the proxy. Returns why it ended."""
+        """Starts one proxy process and follows it until it ends. Returns the reason."""
         ours, theirs = socket.socketpair()
         with contextlib.closing(ours):
             with contextlib.closing(theirs):
@@ -150,11 +163,11 @@ class ProxyLink:
                 )
             try:
                 reader, self._writer = await asyncio.open_connection(sock=ours, limit=MAX_LINE)
-                # The keys travel here, and not on a command line.
-                self._send({"config": asdict(self._config), "banned": self._banned, "state": self._state})
+                # The API keys travel here, and not on a command line.
+                self._send(ProxySetup(self._config, self._banned, self._state))
                 return await self._listen(reader)
             finally:
-                # First the kill: a proxy that sees the line close takes vguard for dead, and removes vLLM's socket.
+                # Kill it first. A proxy that sees the socket close assumes vguard dead, and removes vLLM's socket.
                 process.kill()
                 for _ in range(100):
                     if process.poll() is not None:
@@ -166,7 +179,7 @@ class ProxyLink:
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
         earlier = dict(self.counts)
-        # Seconds are counted one by one, so that a pause of the whole machine is not held against the proxy.
+        # Seconds are counted one by one, so that a pause of the whole machine does not count as the proxy's silence.
         silent_seconds_left = 3 * SILENT_SECONDS
         while silent_seconds_left:
             try:
@@ -178,16 +191,17 @@ class ProxyLink:
                 line = b""
             if not line.endswith(b"\n"):
                 return "its process ended"
-            silent_seconds_left, message = SILENT_SECONDS, json.loads(line)
-            if message["kind"] == "beat":
-                self.counts = {name: earlier[name] + message["counts"][name] for name in COUNTS}
-                self._ready.set()
-            elif message["kind"] == "verdict":
-                self._banned, blame = message["banned"], message["blame"]
-                if verdict := self._verdicts.get(message["incident"]):
-                    verdict.set_result(blame and Blame(tuple(blame["incident_ids"]), blame["detail"]))
-            elif message["kind"] == "unfit":
-                return str(message["text"])
-            else:
-                log.warning(f"shield: {message['text']}")
+            silent_seconds_left = SILENT_SECONDS
+            match REPORTS.decode(line):
+                case ProxyHeartbeat(counts):
+                    self.counts = {name: earlier[name] + counts[name] for name in COUNTS}
+                    self._ready.set()
+                case CrashVerdict(incident, blame, banned):
+                    self._banned = banned
+                    if verdict := self._verdicts.get(incident):
+                        verdict.set_result(blame)
+                case ProxyCannotStart(reason):
+                    return reason
+                case ProxyWarning(text):
+                    log.warning(f"shield: {text}")
         return "it stopped responding"

@@ -1,23 +1,37 @@
 """The keeper: a small process between vguard and vLLM that ends the tree if vguard is killed.
 
 It is vLLM's parent and a subreaper, so every process of a start stays its descendant, and none of vguard's other
-children can be taken for one. It reads one order from its socket and then reports, a line each:
+children can be taken for one. It takes orders and sends reports over a socket; see `keeper_messages`. When the socket
+closes without a `LeaveRunning`, the keeper kills what is left of the tree and removes the tree's files in /dev/shm.
 
-    started PID | failed ERRNO | adopted | ended PID STATUS
-
-After the first report vguard may write the inodes of the tree's files in /dev/shm, a line each, or `!` to dismiss it.
-When the socket closes, a keeper that was not dismissed kills what is left and removes the tree's files.
+It runs without site-packages, and every start waits for it, so it imports little.
 """
 
-import marshal
+import contextlib
 import os
 import select
 import signal
 import sys
 import time
+from collections.abc import Iterator
 
-from vguard.engine.process.procfs import Descendants, become_subreaper, send
+from vguard.engine.process.descendants import Descendants, become_subreaper, send
+from vguard.engine.process.keeper_messages import (
+    ORDERS,
+    REPORTS,
+    Adopt,
+    Adopted,
+    ChildEnded,
+    KeeperOrder,
+    KeeperReport,
+    LeaveRunning,
+    OwnFiles,
+    Spawn,
+    Spawned,
+    SpawnFailed,
+)
 from vguard.engine.process.shm_files import ShmFiles
+from vguard.messages import MessageBuffer
 
 # Signals meant for vguard or vLLM reach the keeper too: from systemd, and SIGUSR1 from vLLM 0.8.x.
 IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -38,74 +52,80 @@ def main() -> None:
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    with open(link, "rb", closefd=False) as stream:
-        order = marshal.load(stream)
-    shm = ShmFiles(order["shm_before"])
-    family = Descendants(os.getpid(), order.get("members"), order.get("session"))
-    if "command" in order:
-        _report(link, _spawn(order["command"], order["env"], order["output"], defaults))
-        for fd in order["handed"]:
+    orders = _orders(link, woken)
+    first = next(orders, None)
+    if isinstance(first, Spawn):
+        tree = Descendants(os.getpid())
+        _report(link, _spawn(first, defaults))
+        for fd in first.handed:
             os.close(fd)
+    elif isinstance(first, Adopt):
+        tree = Descendants(os.getpid(), dict(first.members), first.session)
+        _report(link, Adopted())
     else:
-        _report(link, "adopted")
+        return
+    shm = ShmFiles(first.shm_before)
+    for order in orders:
+        if isinstance(order, LeaveRunning):
+            return
+        if isinstance(order, OwnFiles):
+            shm.adopt(set(order.inodes))
+    _kill_and_clean_up(tree, shm, link)
 
+
+def _orders(link: int, woken: int) -> Iterator[KeeperOrder]:
+    """The orders, until vguard's end of the socket closes. While it waits, it reaps the children that end."""
     # Unlike select, poll takes descriptors of any number.
     poll = select.poll()
     poll.register(link, select.POLLIN)
     poll.register(woken, select.POLLIN)
-    told = b""
+    buffer = MessageBuffer(ORDERS)
     while True:
         if link not in dict(poll.poll()):
             os.read(woken, 4096)
             _reap(link)
-        elif news := _read(link):
-            *inodes, told = (told + news).split(b"\n")
-            shm.adopt(set(map(int, inodes)))
+        elif data := _read(link):
+            yield from buffer.feed(data)
         else:
-            break
-    if told != b"!":
-        _end(family, shm, link)
+            return
 
 
-def _spawn(command: list[str], env: dict[str, str], output: list[int], defaults: set[signal.Signals]) -> str:
-    for fd in output:
+def _spawn(order: Spawn, defaults: set[signal.Signals]) -> Spawned | SpawnFailed:
+    for fd in order.output:
         os.set_inheritable(fd, False)
-    moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(output, 1)]
+    moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(order.output, 1)]
+    command = order.command
     try:
-        pid = os.posix_spawnp(command[0], command, env, file_actions=moves, setsid=True, setsigdef=defaults)
+        pid = os.posix_spawnp(command[0], command, order.env, file_actions=moves, setsid=True, setsigdef=defaults)
     except OSError as error:
-        return f"failed {error.errno}"
+        return SpawnFailed(error.errno or 0)
     finally:
-        for fd in set(output):
+        for fd in set(order.output):
             os.close(fd)
-    return f"started {pid}"
+    return Spawned(pid)
 
 
-def _report(link: int, line: str) -> None:
-    try:  # noqa: SIM105
-        os.write(link, line.encode() + b"\n")
-    except OSError:
-        pass  # vguard is gone, which the next poll shows
+def _report(link: int, report: KeeperReport) -> None:
+    with contextlib.suppress(OSError):  # vguard is gone, which the next poll shows
+        os.write(link, REPORTS.encode(report))
 
 
 def _reap(link: int) -> None:
-    try:
+    with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            _report(link, f"ended {child[0]} {os.waitstatus_to_exitcode(child[1])}")
-    except ChildProcessError:
-        pass
+            _report(link, ChildEnded(child[0], os.waitstatus_to_exitcode(child[1])))
 
 
 def _read(link: int) -> bytes:
     try:
-        return os.read(link, 4096)
+        return os.read(link, 65536)
     except OSError:
         return b""
 
 
-def _end(family: Descendants, shm: ShmFiles, link: int) -> None:
+def _kill_and_clean_up(tree: Descendants, shm: ShmFiles, link: int) -> None:
     deadline = time.monotonic() + KILL_TIMEOUT
-    while (members := family.scan(thorough=True)) and time.monotonic() < deadline:
+    while (members := tree.scan(thorough=True)) and time.monotonic() < deadline:
         shm.note([entry.pid for entry in members], thorough=True)
         for entry in members:
             send(entry, signal.SIGKILL)

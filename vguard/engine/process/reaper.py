@@ -5,14 +5,15 @@ import contextlib
 import os
 
 from vguard.aio import to_next_beat
-from vguard.engine.process import procfs
+from vguard.engine.process.descendants import become_subreaper
+from vguard.host import procfs
 
-# Children that vguard started itself are waited for by whoever started them, who wants the status.
-OWNERS_TURN = 1.0
+# A zombie is left this long, so that the code which started the process can collect its exit status first.
+REAP_DELAY = 1.0
 
 
 async def reap_orphans() -> None:
-    procfs.become_subreaper()
+    become_subreaper()
     waiting: set[tuple[int, int]] = set()
     while True:
         zombies = _zombies()
@@ -20,7 +21,7 @@ async def reap_orphans() -> None:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
         waiting = zombies
-        await asyncio.sleep(OWNERS_TURN if waiting else to_next_beat(OWNERS_TURN))
+        await asyncio.sleep(REAP_DELAY if waiting else to_next_beat(REAP_DELAY))
 
 
 def _zombies() -> set[tuple[int, int]]:

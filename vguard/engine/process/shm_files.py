@@ -1,15 +1,18 @@
 """The files in /dev/shm that one start made, so that they can be removed once it is gone.
 
 A file is ours only if it appeared after the start began and one of our processes was seen using it. Names prove
-nothing: another vLLM on the node makes files with the same prefixes. The keeper runs this too; see `procfs`.
+nothing: another vLLM on the node makes files with the same prefixes.
+The keeper imports this, so it uses only the standard library.
 """
 
+import contextlib
 import os
+from collections.abc import Iterable
 
-from vguard.engine.process.procfs import all_pids
+from vguard.host.procfs import all_pids
 
 FOLDER = "/dev/shm"
-LOOKS = 3  # a new file that none of our processes has used after this many is somebody else's
+MAX_CHECKS = 3  # a new file that none of our processes has used after this many checks is somebody else's
 
 
 def _last_change() -> tuple[int, int]:
@@ -51,42 +54,37 @@ def _could_be_scratch(name: str) -> bool:
 
 
 class ShmFiles:
-    def __init__(self, before: "list[int] | None" = None) -> None:
+    def __init__(self, before: Iterable[int] | None = None) -> None:
         self.before = set(_listing() if before is None else before)
         self.ours: dict[int, str] = {}
-        self._looks: dict[int, int] = {}
+        self._checks: dict[int, int] = {}
         self._noted = (0, 0)
 
     def has_news(self) -> bool:
-        """Whether `note` could learn anything: a file has come or gone since, or one is still in doubt."""
-        return _last_change() != self._noted or any(looks < LOOKS for looks in self._looks.values())
+        """Whether `note` could learn anything: a file has come or gone since, or one's owner is not known yet."""
+        return _last_change() != self._noted or any(checks < MAX_CHECKS for checks in self._checks.values())
 
     def note(self, pids: list[int], *, thorough: bool = False) -> None:
-        """Learn which new files these processes use. Cheap while there is no file that is still in doubt."""
+        """Learn which new files these processes use. Cheap while the owner of every file is known."""
         self._noted = _last_change()
         files = {inode: name for inode, name in _listing().items() if _could_be_scratch(name)}
         self.ours = {inode: name for inode, name in self.ours.items() if files.get(inode) == name}
-        doubtful = files.keys() - self.before - self.ours.keys()
-        self._looks = {inode: self._looks.get(inode, 0) + 1 for inode in doubtful}
-        if any(thorough or looks <= LOOKS for looks in self._looks.values()):
+        unclaimed = files.keys() - self.before - self.ours.keys()
+        self._checks = {inode: self._checks.get(inode, 0) + 1 for inode in unclaimed}
+        if any(thorough or checks <= MAX_CHECKS for checks in self._checks.values()):
             for pid in pids:
-                self.ours = self.ours | {inode: files[inode] for inode in doubtful & _used_by(pid)}
+                self.ours = self.ours | {inode: files[inode] for inode in unclaimed & _used_by(pid)}
 
     def adopt(self, inodes: set[int]) -> None:
-        """Files that vguard found to be ours, while their users lived."""
+        """In the keeper: add the files that vguard saw the tree use."""
         self.ours = self.ours | {inode: name for inode, name in _listing().items() if inode in inodes}
 
-    def remove(self) -> list[str]:
-        """Remove our files, but for those that somebody still uses. Returns their paths."""
+    def remove(self) -> None:
+        """Remove our files, except those that some process still uses."""
         files = _listing()
         left = {inode for inode, name in self.ours.items() if files.get(inode) == name}
         for pid in all_pids() if left else ():
             left -= _used_by(pid)
-        removed = []
-        for path in sorted(f"{FOLDER}/{files[inode]}" for inode in left):
-            try:
-                os.unlink(path)
-            except OSError:
-                continue
-            removed.append(path)
-        return removed
+        for inode in left:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{FOLDER}/{files[inode]}")

@@ -21,6 +21,7 @@ from vguard.core.gpu import Gpu
 from vguard.core.launch import Launch
 from vguard.core.samples import ProcessIo, ProcessKey
 from vguard.core.text import size
+from vguard.host.procfs import ProcessStat, read_stat
 
 Role = Literal["engine", "compiler", "compiler pool", "ray daemon", "other"]
 
@@ -63,7 +64,7 @@ def role_of(name: str, words: Sequence[str]) -> Role:
 
 
 def look_at(processes: Sequence[psutil.Process]) -> list[ProcessSnapshot]:
-    looks = []
+    snapshots = []
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
             # An object of this thread's own, since `oneshot` holds a lock for as long as a read blocks.
@@ -72,38 +73,53 @@ def look_at(processes: Sequence[psutil.Process]) -> list[ProcessSnapshot]:
                 words, name, times = own.cmdline(), own.name(), own.cpu_times()
                 title = words[0][:60] if words and "::" in words[0] else name
                 key = (own.pid, own.create_time())
-                looks.append(ProcessSnapshot(key, title, role_of(name, words), own.status(), times.user + times.system))
-    return looks
+                snapshots.append(
+                    ProcessSnapshot(key, title, role_of(name, words), own.status(), times.user + times.system)
+                )
+    return snapshots
 
 
-def stopped_process(looks: Sequence[ProcessSnapshot]) -> str | None:
-    """Not one in a tracing stop: that is a profiler or a debugger, and somebody is watching."""
-    return next((str(look) for look in looks if look.role == "engine" and look.state == psutil.STATUS_STOPPED), None)
+def stopped_process(snapshots: Sequence[ProcessSnapshot]) -> str | None:
+    """An engine process that a signal has stopped. One that a profiler or a debugger has paused does not count."""
+    return next(
+        (
+            str(snapshot)
+            for snapshot in snapshots
+            if snapshot.role == "engine" and snapshot.state == psutil.STATUS_STOPPED
+        ),
+        None,
+    )
 
 
 def is_compiling(before: Sequence[ProcessSnapshot], now: Sequence[ProcessSnapshot]) -> bool:
     """Torch's pool of compile workers stays for the engine's whole life, so it counts only while it uses the CPU."""
-    spent = {look.key: look.cpu_seconds for look in before}
+    spent = {snapshot.key: snapshot.cpu_seconds for snapshot in before}
     return any(
-        look.role == "compiler" or (look.role == "compiler pool" and look.cpu_seconds - spent.get(look.key, 0) > 0.05)
-        for look in now
+        snapshot.role == "compiler"
+        or (snapshot.role == "compiler pool" and snapshot.cpu_seconds - spent.get(snapshot.key, 0) > 0.05)
+        for snapshot in now
     )
 
 
 def describe_processes(processes: Sequence[psutil.Process], over: float = 0.3) -> list[str]:
-    began, spent = time.monotonic(), {look.key: look.cpu_seconds for look in look_at(processes)}
+    began, spent = time.monotonic(), {snapshot.key: snapshot.cpu_seconds for snapshot in look_at(processes)}
     time.sleep(over)
-    looks, elapsed = look_at(processes), time.monotonic() - began
+    snapshots, elapsed = look_at(processes), time.monotonic() - began
     lines = []
-    for look in sorted(looks, key=lambda look: look.role != "engine")[:_MOST_PROCESSES]:
-        share = (look.cpu_seconds - spent.get(look.key, look.cpu_seconds)) / elapsed
-        lines.append(f"{look}: {look.state}{_waits_in(look)}, CPU time {look.cpu_seconds:.1f} s, now {share:.0%}")
+    for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.role != "engine")[:_MOST_PROCESSES]:
+        share = (snapshot.cpu_seconds - spent.get(snapshot.key, snapshot.cpu_seconds)) / elapsed
+        lines.append(
+            f"{snapshot}: {snapshot.state}{_waits_in(snapshot)}, CPU time {snapshot.cpu_seconds:.1f} s, now {share:.0%}"
+        )
     return lines
 
 
-def _waits_in(look: ProcessSnapshot) -> str:
+def _waits_in(snapshot: ProcessSnapshot) -> str:
     with contextlib.suppress(OSError):
-        if look.state == psutil.STATUS_DISK_SLEEP and (call := Path(f"/proc/{look.pid}/wchan").read_text()) != "0":
+        if (
+            snapshot.state == psutil.STATUS_DISK_SLEEP
+            and (call := Path(f"/proc/{snapshot.pid}/wchan").read_text()) != "0"
+        ):
             return f" in {call}"
     return ""
 
@@ -129,43 +145,45 @@ def find_py_spy(launch: Launch) -> str | None:
 def describe_stacks(processes: Sequence[psutil.Process], py_spy: str | None, timeout: float) -> list[str]:
     if py_spy is None:
         return ["no Python stacks: py-spy is not installed"]
-    looks = [look for look in look_at(processes) if look.role == "engine"]
-    looks = sorted(looks, key=lambda look: look.state != psutil.STATUS_STOPPED)[:_MOST_STACKS]
+    snapshots = [snapshot for snapshot in look_at(processes) if snapshot.role == "engine"]
+    snapshots = sorted(snapshots, key=lambda snapshot: snapshot.state != psutil.STATUS_STOPPED)[:_MOST_STACKS]
     with ThreadPoolExecutor(_MOST_STACKS) as pool:
-        return [line for stack in pool.map(partial(_stack, py_spy, timeout), looks) for line in stack]
+        return [line for stack in pool.map(partial(_stack, py_spy, timeout), snapshots) for line in stack]
 
 
-def _stack(py_spy: str, timeout: float, look: ProcessSnapshot) -> list[str]:
+def _stack(py_spy: str, timeout: float, snapshot: ProcessSnapshot) -> list[str]:
     # Without --nonblocking, py-spy would pause the process, and wait for ever for one that cannot be paused.
-    command = [py_spy, "dump", "--nonblocking", "--pid", str(look.pid)]
+    command = [py_spy, "dump", "--nonblocking", "--pid", str(snapshot.pid)]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
     except (OSError, subprocess.TimeoutExpired) as error:
-        return [f"no stack of {look}: py-spy {'did not finish' if not isinstance(error, OSError) else 'does not run'}"]
+        return [
+            f"no stack of {snapshot}: py-spy {'did not finish' if not isinstance(error, OSError) else 'does not run'}"
+        ]
     # Its heading repeats the command line, so everything before the first thread is dropped.
     text = done.stdout.decode(errors="replace")
     if (start := text.find("\nThread ")) < 0:
         denied = b"ermission" in done.stderr + done.stdout
-        return [f"no stack of {look}: py-spy {'needs CAP_SYS_PTRACE' if denied else 'could not read it'}"]
-    return [f"stack of {look}:", *(f"  {line[:200]}" for line in text[start + 1 :].splitlines()[:_MOST_STACK_LINES])]
+        return [f"no stack of {snapshot}: py-spy {'needs CAP_SYS_PTRACE' if denied else 'could not read it'}"]
+    return [
+        f"stack of {snapshot}:",
+        *(f"  {line[:200]}" for line in text[start + 1 :].splitlines()[:_MOST_STACK_LINES]),
+    ]
 
 
 def traffic_of(processes: Sequence[psutil.Process]) -> dict[ProcessKey, ProcessIo]:
     found = {}
-    for look in look_at(processes):
+    for snapshot in look_at(processes):
         # Ray's daemons read /proc and write heartbeats whether the start moves or not.
-        if look.role != "ray daemon":
-            with contextlib.suppress(OSError, ValueError, IndexError):
-                found[look.key] = _traffic(look.pid)
+        if snapshot.role != "ray daemon" and (stat := read_stat(snapshot.pid)):
+            with contextlib.suppress(ValueError):
+                found[snapshot.key] = _traffic(stat)
     return found
 
 
-def _traffic(pid: int) -> ProcessIo:
-    with open(f"/proc/{pid}/stat", "rb") as stat:
-        fields = stat.read().rpartition(b")")[2].split()
-    major_faults, resident = int(fields[9]), int(fields[21])
+def _traffic(stat: ProcessStat) -> ProcessIo:
     io: dict[str, int] = {}
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/io") as lines:  # some sandboxes do not offer it
+    with contextlib.suppress(OSError), open(f"/proc/{stat.pid}/io") as lines:  # some sandboxes do not offer it
         io = {name: int(count) for name, count in (line.split(":") for line in lines)}
-    read = io.get("rchar", 0) + major_faults * mmap.PAGESIZE
-    return ProcessIo(read, io.get("wchar", 0), resident * mmap.PAGESIZE)
+    read = io.get("rchar", 0) + stat.major_faults * mmap.PAGESIZE
+    return ProcessIo(read, io.get("wchar", 0), stat.resident_pages * mmap.PAGESIZE)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import marshal
 import os
 import signal
 import socket
@@ -14,9 +13,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import vguard
-from vguard.engine.process import procfs
+from vguard.engine.process import descendants
 from vguard.engine.process.keeper import IGNORED
+from vguard.engine.process.keeper_messages import (
+    ORDERS,
+    REPORTS,
+    Adopt,
+    Adopted,
+    ChildEnded,
+    KeeperReport,
+    LeaveRunning,
+    OwnFiles,
+    Spawn,
+    Spawned,
+    SpawnFailed,
+)
 from vguard.engine.process.shm_files import ShmFiles
+from vguard.host.procfs import ProcessStat
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +66,8 @@ class ProcessTree:
         self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.ended: deque[tuple[int, int]] = deque(maxlen=256)  # pid and status of orphans and of the top process
         self.shm = ShmFiles()
-        self._family = procfs.Descendants(None)
-        self._told: set[int] | None = None  # the files that the keeper knows; None while it may be reading its order
+        self._descendants = descendants.Descendants(None)
+        self._shared_inodes: set[int] | None = None  # the files that the keeper knows of; None before the first keeper
         self._listener: asyncio.Task[None] | None = None
 
     async def start(
@@ -62,19 +75,20 @@ class ProcessTree:
     ) -> None:
         """Raises OSError if the command cannot be run. It inherits the descriptors `handed`."""
         env = {name: value for name, value in env.items() if name}  # posix_spawn refuses a nameless variable
-        order = {"command": list(command), "env": env, "output": list(output), "handed": list(handed)}
+        order = Spawn(tuple(command), env, output, tuple(handed), tuple(self.shm.before))
         await self._start_keeper(order, [*output, *handed, *inherited_descriptors()])
-        self._family.keeper = self._keeper.pid
-        word, _, number = (await self._read_report()).partition(" ")
-        if word != "started":
+        self._descendants.keeper = self._keeper.pid
+        report = await self._read_report()
+        if not isinstance(report, Spawned):
             await self.close()
-            raise OSError(int(number), os.strerror(int(number))) if number else OSError("vguard's keeper did not start")
-        self.pid = self._family.session = int(number)
-        self._told = set()
+            if isinstance(report, SpawnFailed):
+                raise OSError(report.errno, os.strerror(report.errno))
+            raise OSError("vguard's keeper did not start")
+        self.pid = self._descendants.session = report.pid
         self.members()
         self._listener = asyncio.create_task(self._listen())
 
-    async def _start_keeper(self, order: Mapping[str, object], descriptors: Sequence[int]) -> None:
+    async def _start_keeper(self, order: Spawn | Adopt, descriptors: Sequence[int]) -> None:
         ours, theirs = socket.socketpair()
         where = {"KEEPER_PATH": str(Path(vguard.__file__).parents[1]), "KEEPER": "vguard.engine.process.keeper"}
         with theirs, _blocked(IGNORED):
@@ -87,27 +101,29 @@ class ProcessTree:
                 start_new_session=True,  # out of reach of a signal to vguard's group
             )
         self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-        self._writer.write(marshal.dumps({**order, "shm_before": list(self.shm.before)}))
+        self._writer.write(ORDERS.encode(order))
+        self._shared_inodes = set()
 
     def share_files(self) -> None:
-        """Tell the keeper which files are ours. If vguard is killed just after vLLM, nobody is left to be asked."""
-        if self._told is not None and not (self._writer.is_closing() or self._reader.at_eof()):
+        """Tell the keeper which files in /dev/shm are ours. It cannot find that out once vLLM's processes are gone."""
+        if self._shared_inodes is not None and not (self._writer.is_closing() or self._reader.at_eof()):
             ours = set(self.shm.ours)
-            self._writer.write(b"".join(b"%d\n" % inode for inode in ours - self._told))
-            self._told = ours
+            if new := ours - self._shared_inodes:
+                self._writer.write(ORDERS.encode(OwnFiles(tuple(new))))
+            self._shared_inodes = ours
 
-    async def _read_report(self) -> str:
+    async def _read_report(self) -> KeeperReport | None:
+        """None once the keeper is gone."""
         try:
-            return (await self._reader.readline()).decode().strip()
+            return REPORTS.decode(await self._reader.readline())
         except OSError:
-            return ""
+            return None
 
     async def _listen(self) -> None:
-        while report := await self._read_report():
-            _, pid, status = report.split()
-            self._note_end(int(pid), int(status))
+        while isinstance(report := await self._read_report(), ChildEnded):
+            self._note_end(report.pid, report.status)
         # Somebody killed the keeper. vLLM serves on, and is now vguard's own child.
-        self._family.keeper = None
+        self._descendants.keeper = None
         while True:
             if self._reader.at_eof() or self._reader.exception():
                 await self._replace_keeper()
@@ -115,14 +131,12 @@ class ProcessTree:
             await asyncio.sleep(0.2)
 
     async def _replace_keeper(self) -> None:
-        self._told = None
         self._writer.close()
         self._keeper.poll()
         self.members(thorough=True)
-        with contextlib.suppress(OSError):  # tried again at the next turn
-            await self._start_keeper({"members": self._family.born, "session": self.pid}, [])
-            if await self._read_report():
-                self._told = set()
+        with contextlib.suppress(OSError):  # `_listen` tries again
+            await self._start_keeper(Adopt(tuple(self._descendants.born.items()), self.pid, tuple(self.shm.before)), [])
+            if isinstance(await self._read_report(), Adopted):
                 self.share_files()
                 log.warning("the keeper process was killed and has been replaced; vLLM is not affected")
 
@@ -133,7 +147,7 @@ class ProcessTree:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:
             if all(entry.pid != self.pid for entry in self.members()):
-                self._note_end(self.pid, 0)  # its status went with the keeper
+                self._note_end(self.pid, 0)  # the killed keeper had reaped it, so its status is lost
         else:
             if pid:
                 self._note_end(pid, os.waitstatus_to_exitcode(status))
@@ -148,31 +162,31 @@ class ProcessTree:
         if all(entry.pid != self.pid or entry.exiting for entry in self.members()):
             await asyncio.wait([self.exited], timeout=STATUS_TIMEOUT)
 
-    def members(self, *, thorough: bool = False) -> list[procfs.ProcessStat]:
+    def members(self, *, thorough: bool = False) -> list[ProcessStat]:
         """Oldest first. A zombie counts: its other threads may still hold a GPU."""
-        return self._family.scan(thorough=thorough)
+        return self._descendants.scan(thorough=thorough)
 
     def any_stopped(self) -> bool:
-        return self._family.any_stopped()
+        return self._descendants.any_stopped()
 
     def send(self, number: int, *, everyone: bool) -> None:
-        self._keeper.send_signal(signal.SIGCONT)  # stopped, it would reap nobody
+        self._keeper.send_signal(signal.SIGCONT)  # a stopped keeper would not reap the processes that end
         for entry in self.members(thorough=True):
             if everyone or entry.pid == self.pid:
-                procfs.send(entry, number)
+                descendants.send(entry, number)
                 if number != signal.SIGKILL:
-                    procfs.send(entry, signal.SIGCONT)  # a stopped process cannot act on it
+                    descendants.send(entry, signal.SIGCONT)  # a stopped process cannot act on it
 
     async def close(self, *, spare: bool = False) -> None:
-        """Let the keeper go. It kills whatever is left, unless told to spare it."""
+        """End the keeper. It kills what is left of the tree, unless `spare` asks to leave that running."""
         if self._listener:
             self._listener.cancel()
         if spare:
-            self._writer.write(b"!")
+            self._writer.write(ORDERS.encode(LeaveRunning()))
         self._writer.close()
         self._keeper.send_signal(signal.SIGCONT)
         for _ in range(200):
             if self._keeper.poll() is not None:
                 break
             await asyncio.sleep(0.005)
-        self._family.keeper = None
+        self._descendants.keeper = None

@@ -1,14 +1,12 @@
 """An interpreter of vLLM's environment that waits, with its imports done, to become the next start."""
 
 import asyncio
-import json
 import logging
 import os
 import signal
 import socket
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from vguard.aio import in_thread
 from vguard.core.launch import Launch
@@ -16,14 +14,14 @@ from vguard.core.text import duration
 from vguard.engine.output.outlet import Outlets
 from vguard.engine.output.pump import OutputPump
 from vguard.engine.process.tree import ProcessTree
+from vguard.engine.standby import standby_child
+from vguard.engine.standby.standby_child import ORDERS, REPORTS, TOUCHED_GPU, BecomeVllm
 from vguard.launch.command import is_python
 from vguard.launch.edit import command_line, environment
 from vguard.launch.install import Install
+from vguard.run_child import child_command
 
 log = logging.getLogger(__name__)
-
-CHILD = Path(__file__).with_name("standby_child.py")
-TOUCHED_GPU = 3  # the child's exit status
 
 
 @dataclass(frozen=True)
@@ -40,31 +38,31 @@ class StandbyProcess:
 class Standby:
     def __init__(self, install: Install, outlets: Outlets) -> None:
         self._install, self._outlets = install, outlets
-        self._spare: StandbyProcess | None = None
-        self._unfit = False
-        self._turn = asyncio.Lock()
+        self._waiting: StandbyProcess | None = None
+        self._disabled = False
+        self._lock = asyncio.Lock()
 
     async def prepare(self, launch: Launch) -> None:
-        """Once vLLM serves with `launch`. Returns when the interpreter is ready, taken or gone."""
-        async with self._turn:
-            if self._spare or self._unfit:
+        """Call once vLLM serves with `launch`. Returns when the interpreter is ready, taken or gone."""
+        async with self._lock:
+            if self._waiting or self._disabled:
                 return
             entry = self._entry(launch)
             if entry is None:
-                self._unfit = True
+                self._disabled = True
                 log.warning("no standby: it needs vLLM's own `vllm serve` or `python -m`, with no wrapper around it")
                 return
-            spare = self._spare = await self._start(entry, environment(launch))
+            process = self._waiting = await self._start(entry, environment(launch))
         loop = asyncio.get_running_loop()
         began = loop.time()
-        while self._spare is spare and not spare.tree.exited.done():
+        while self._waiting is process and not process.tree.exited.done():
             await asyncio.sleep(0.1)
-            if self._spare is spare and _has_spoken(spare.link):
+            if self._waiting is process and _imports_are_done(process.link):
                 log.info(f"standby ready after {duration(loop.time() - began)}")
                 return
-        async with self._turn:
-            if self._spare is spare:
-                await self._discard_dead(spare)
+        async with self._lock:
+            if self._waiting is process:
+                await self._discard_dead(process)
 
     def _entry(self, launch: Launch) -> list[str] | None:
         """The interpreter, and what it is to run."""
@@ -77,12 +75,12 @@ class Standby:
         return [python, script, "serve"] if script and program[1:] == ("serve",) else None
 
     async def _start(self, entry: list[str], env: dict[str, str]) -> StandbyProcess:
-        packages = await in_thread(partial(_packages, self._install))
+        packages = await in_thread(partial(_package_stamps, self._install))
         ours, theirs = socket.socketpair()
         tree, pump = ProcessTree(), OutputPump(self._outlets)
         try:
             with theirs:
-                command = [entry[0], str(CHILD), str(theirs.fileno()), *entry[1:]]
+                command = child_command(entry[0], standby_child.__name__, str(theirs.fileno()), *entry[1:])
                 await tree.start(command, env, pump.inlets, handed=[theirs.fileno()])
         except OSError:
             ours.close()
@@ -94,60 +92,60 @@ class Standby:
 
     async def take(self, launch: Launch) -> StandbyProcess | None:
         """The waiting interpreter, already running `launch`; None if this start must be cold."""
-        async with self._turn:
-            spare = self._spare
-            if spare is None:
+        async with self._lock:
+            process = self._waiting
+            if process is None:
                 return None
-            if spare.tree.exited.done():
-                await self._discard_dead(spare)
+            if process.tree.exited.done():
+                await self._discard_dead(process)
                 return None
             env = environment(launch)
             try:
-                if changed := sorted(name for name in {*env, *spare.env} if env.get(name) != spare.env.get(name)):
+                if changed := sorted(name for name in {*env, *process.env} if env.get(name) != process.env.get(name)):
                     raise OSError(f"{', '.join(changed)} changed, and vLLM reads variables as it is imported")
-                if await asyncio.wait_for(in_thread(partial(_packages, self._install)), 2) != spare.packages:
+                if await asyncio.wait_for(in_thread(partial(_package_stamps, self._install)), 2) != process.packages:
                     raise OSError("vLLM's environment has changed since the standby imported it")
-                spare.link.settimeout(1)
-                spare.link.sendall(json.dumps(command_line(launch)[len(launch.program) :]).encode() + b"\n")
+                process.link.settimeout(1)
+                process.link.sendall(ORDERS.encode(BecomeVllm(tuple(command_line(launch)[len(launch.program) :]))))
             except (OSError, asyncio.TimeoutError) as error:
                 log.warning(f"starting cold: {str(error) or 'the packages could not be listed in time'}")
-                await self._discard(spare)
+                await self._discard(process)
                 return None
-            self._spare = None
-            spare.tree.send(signal.SIGCONT, everyone=True)  # whatever froze the last start may have frozen it too
-            # Closed with its one byte unread, the socket would reset the other end.
-            spare.tree.exited.add_done_callback(lambda _: spare.link.close())
+            self._waiting = None
+            process.tree.send(signal.SIGCONT, everyone=True)  # whatever froze the last start may have frozen it too
+            # Closing the socket now, with `ImportsDone` perhaps unread, would reset it before the order is read.
+            process.tree.exited.add_done_callback(lambda _: process.link.close())
             log.info("starting from the standby")
-            return spare
+            return process
 
     async def close(self) -> None:
-        async with self._turn:
-            self._unfit = True
-            if self._spare:
-                await self._discard(self._spare)
+        async with self._lock:
+            self._disabled = True
+            if self._waiting:
+                await self._discard(self._waiting)
 
-    async def _discard_dead(self, spare: StandbyProcess) -> None:
-        status = spare.tree.exited.result()
-        self._unfit = status == TOUCHED_GPU
-        why = "vLLM's imports take GPU memory here" if self._unfit else f"it ended with status {status}"
+    async def _discard_dead(self, process: StandbyProcess) -> None:
+        status = process.tree.exited.result()
+        self._disabled = status == TOUCHED_GPU
+        why = "vLLM's imports take GPU memory here" if self._disabled else f"it ended with status {status}"
         log.warning(f"no standby, so the next start is cold: {why}")
-        await self._discard(spare)
+        await self._discard(process)
 
-    async def _discard(self, spare: StandbyProcess) -> None:
-        self._spare = None
-        spare.link.close()
-        spare.pump.discard()
-        await spare.tree.close()
+    async def _discard(self, process: StandbyProcess) -> None:
+        self._waiting = None
+        process.link.close()
+        process.pump.discard()
+        await process.tree.close()
 
 
-def _has_spoken(link: socket.socket) -> bool:
+def _imports_are_done(link: socket.socket) -> bool:
     try:
-        return bool(link.recv(1, socket.MSG_DONTWAIT))
+        return REPORTS.decode(link.recv(4096, socket.MSG_DONTWAIT)) is not None
     except OSError:
         return False
 
 
-def _packages(install: Install) -> object:
+def _package_stamps(install: Install) -> object:
     """Changes when any package of the environment is installed, removed or replaced, or vLLM's own files are."""
     stamps = []
     for folder in filter(os.path.isdir, install.site_dirs):

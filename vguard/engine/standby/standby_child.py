@@ -1,56 +1,70 @@
 """Runs under vLLM's interpreter: does vLLM's imports, waits for its arguments, and then becomes it.
 
-Usage: standby_child.py FD SCRIPT serve | standby_child.py FD -m MODULE. It imports nothing of vguard's.
+Started through `run_child`, with the arguments `FD SCRIPT serve` or `FD -m MODULE`. It must work on Python 3.9.
 """
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import json
 import os
 import resource
 import runpy
 import select
 import sys
 import time
+from typing import NamedTuple
+
+from vguard.messages import MessageCodec
 
 # Only what vLLM itself imports before it has read its arguments, or preloads for its own fork server.
 COMMAND_LINE = ("main", "benchmark.main", "collect_env", "launch", "openai", "run_batch", "serve")
 SERVER = ("vllm.engine.arg_utils", "vllm.entrypoints.chat_utils", "vllm.v1.engine.async_llm")
-TOUCHED_GPU = 3
-BURST = 0.05
+TOUCHED_GPU = 3  # the exit status if the imports initialised CUDA
+BURST_SECONDS = 0.05  # of CPU time, between two rests of the imports
+
+
+class ImportsDone(NamedTuple):
+    pass
+
+
+class BecomeVllm(NamedTuple):
+    arguments: tuple[str, ...]  # those after `serve` or the module's name
+
+
+REPORTS: MessageCodec[ImportsDone] = MessageCodec(ImportsDone)
+ORDERS: MessageCodec[BecomeVllm] = MessageCodec(BecomeVllm)
 
 
 class ImportThrottle:
-    """Keeps the imports out of the way of the serving vLLM, until the launch arrives.
+    """Slows the imports so that they take little CPU from the serving vLLM, until the order to start arrives.
 
-    A nice value is used only where it can be taken back, since the next vLLM would keep it. Everywhere, the imports
-    rest for as long as they have worked: this sits among the import hooks for that, and finds no module.
+    The process lowers its priority only if it may raise it again, since it becomes the next vLLM. In any case the
+    imports rest for as long as they have worked. For that, this object is an import hook that never finds a module.
     """
 
     def __init__(self, link: int) -> None:
         self._link = select.poll()
         self._link.register(link, select.POLLIN)
-        self._over = False
+        self._ended = False
         self._rested_at = time.process_time()
         self._nice = os.getpriority(os.PRIO_PROCESS, 0)
-        self._oom_score = _set_oom_score("1000")  # if memory runs out, the kernel takes this process first
+        self._oom_score = _swap_oom_score("1000")  # if memory runs out, the kernel takes this process first
         self._niced = _can_return_to(self._nice)
         if self._niced:
             os.setpriority(os.PRIO_PROCESS, 0, 19)
 
     def find_spec(self, *_: object) -> None:
         worked = time.process_time() - self._rested_at
-        if not self._over and worked > BURST:
+        if not self._ended and worked > BURST_SECONDS:
             if self._link.poll(worked * 1000):
                 self.end()
             self._rested_at = time.process_time()
 
     def end(self) -> None:
-        self._over = True
+        self._ended = True
         if self._oom_score:
-            _set_oom_score(self._oom_score)
+            _swap_oom_score(self._oom_score)
         for thread in os.listdir("/proc/self/task") if self._niced else ():
             with contextlib.suppress(ProcessLookupError):
                 os.setpriority(os.PRIO_PROCESS, int(thread), self._nice)
@@ -67,8 +81,8 @@ def _can_return_to(nice: int) -> bool:
     return nice > -20
 
 
-def _set_oom_score(score: str) -> str | None:
-    """Returns what it was."""
+def _swap_oom_score(score: str) -> str | None:
+    """Sets this process's OOM score adjustment. Returns the previous one, or None if it cannot be set."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
         before = file.read().decode()
         file.seek(0)
@@ -90,7 +104,7 @@ def main() -> None:
     os.set_inheritable(link, False)
     as_module = first == "-m"
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(first))
+        sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(first)))
     sys.argv = [second] if as_module else [first, second]
 
     throttle = ImportThrottle(link)
@@ -103,13 +117,13 @@ def main() -> None:
         sys.exit(TOUCHED_GPU)
 
     with contextlib.suppress(OSError):
-        os.write(link, b"r")
+        os.write(link, REPORTS.encode(ImportsDone()))
     with open(link, "rb") as stream:
-        order = stream.readline()
-    if not order:
+        order = next(ORDERS.read(stream), None)
+    if order is None:
         return
     throttle.end()
-    sys.argv += json.loads(order)
+    sys.argv += order.arguments
     importlib.invalidate_caches()
     with contextlib.suppress(ImportError):  # so that `ps` shows what it would after a cold start
         title = " ".join([sys.executable, *(["-m"] if as_module else []), *sys.argv])
@@ -118,7 +132,3 @@ def main() -> None:
         runpy.run_module(second, run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(first, run_name="__main__")
-
-
-if __name__ == "__main__":
-    main()

@@ -16,7 +16,7 @@ from vguard.host.gpu.selection import GpusUnknown, used_gpus, visible_devices
 T = TypeVar("T")
 
 _LONGEST_PAUSE = 300.0
-_BLOCKED_READER_KEPT = 60.0
+_BLOCKED_READER_TIMEOUT = 60.0
 # An engine can finish the work that it had queued after the Xid that will end it.
 _XID_SURVIVED_AFTER = 60.0
 
@@ -28,7 +28,7 @@ class GpuMonitor:
         self.readings: tuple[GpuReading, ...] = ()  # empty while there is trouble: old figures would mislead
         self.sampled_at = 0.0  # monotonic time at which the latest sample was asked for
         self.trouble: str | None = None  # completes "the GPUs cannot be seen: ..."
-        self.announced: set[str] = set()  # what need not be said again after each restart of vLLM
+        self.announced: set[str] = set()  # warnings already given, not to be repeated after a restart of vLLM
         self._launch, self._interval, self._timeout = launch, interval, timeout
         self._unexplained: deque[tuple[float, Xid]] = deque(maxlen=256)
         self._unannounced: deque[Xid] = deque(maxlen=256)
@@ -51,7 +51,7 @@ class GpuMonitor:
             self._nvml.kill()
 
     def refresh(self) -> None:
-        """Once `sampled_at` has passed this moment, the figures and the Xids are newer than it."""
+        """Ask for a sample now. It has arrived, with its Xids, once `sampled_at` is later than this call."""
         self._wake.set()
 
     def take_xids(self) -> tuple[Xid, ...]:
@@ -83,6 +83,7 @@ class GpuMonitor:
                 self._unannounced.append(xid)
 
     def _run(self) -> None:
+        """Replaces each reader that fails. The pause doubles, and starts afresh after a reader that lasted long."""
         pause = self._interval
         while not self._stopped.is_set():
             began = time.monotonic()
@@ -90,12 +91,12 @@ class GpuMonitor:
                 self._nvml = Nvml(self._launch.env, self._record)
                 self._sample(self._nvml)
             except NoDriver as error:
-                self._blind(str(error))
+                self._note_trouble(str(error))
                 pause = _LONGEST_PAUSE
             except Exception as error:
                 if not self._stopped.is_set():
-                    self._blind(str(error) if isinstance(error, GpusUnknown) else f"NVML failed: {error!r}")
-            # A reader that is stuck in the kernel cannot be killed, and another would only join it.
+                    self._note_trouble(str(error) if isinstance(error, GpusUnknown) else f"NVML failed: {error!r}")
+            # A reader that is stuck in the kernel cannot be killed. A new one would get stuck too, so wait for it.
             while self._nvml is not None and not self._nvml.close() and not self._stopped.wait(self._timeout):
                 pass
             if time.monotonic() - began > _LONGEST_PAUSE:
@@ -116,14 +117,14 @@ class GpuMonitor:
             self._wake.clear()
 
     def _with_timeout(self, ask: Callable[[float], T]) -> T:
-        # Two waits, since one also runs out while vguard itself is stopped.
+        # The timeout is split in two, so that a pause of vguard itself, which uses up one wait, is not blamed on NVML.
         for _ in range(2):
             try:
                 return ask(self._timeout / 2)
             except NvmlBlocked as error:
                 reason = str(error)
-        self._blind(reason)
-        return ask(_BLOCKED_READER_KEPT)
+        self._note_trouble(reason)
+        return ask(_BLOCKED_READER_TIMEOUT)
 
-    def _blind(self, reason: str) -> None:
+    def _note_trouble(self, reason: str) -> None:
         self.readings, self.trouble = (), reason

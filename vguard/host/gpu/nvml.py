@@ -1,22 +1,39 @@
 """The supervisor's end of the process that calls NVML (`nvml_child.py`)."""
 
 import contextlib
-import json
 import os
 import select
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from vguard.core.gpu import Gpu, GpuProcess, Xid
 from vguard.core.launch import Launch
 from vguard.core.samples import GpuReading
+from vguard.host.gpu.nvml_messages import (
+    REPORTS,
+    REQUESTS,
+    DeviceFigures,
+    DeviceList,
+    DeviceReadings,
+    NvmlFailed,
+    NvmlReport,
+    ReadDevices,
+    ReaderLoaded,
+    XidEvent,
+)
 from vguard.host.gpu.selection import GpuDevice, GpusUnknown, visible_devices
+from vguard.host.procfs import read_stat
+from vguard.messages import MessageBuffer
 from vguard.releases import modules
+from vguard.run_child import child_command
+
+R = TypeVar("R", bound=NvmlReport)
 
 # For Python to start on a busy machine. The caller's timeout covers only the driver.
 _LOAD_SECONDS = 20.0
@@ -35,11 +52,12 @@ class Nvml:
 
     def __init__(self, env: Mapping[str, str], on_xid: Callable[[Xid], None] = lambda xid: None) -> None:
         self._on_xid = on_xid
-        self._buffer = b""
+        self._buffer = MessageBuffer(REPORTS)
+        self._reports: deque[NvmlReport] = deque()
         self._loaded = self._asked = False
         try:
             self._child = subprocess.Popen(
-                [sys.executable, str(Path(__file__).with_name("nvml_child.py"))],
+                child_command(sys.executable, "vguard.host.gpu.nvml_child"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -54,20 +72,21 @@ class Nvml:
 
     def devices(self, timeout: float) -> list[GpuDevice]:
         if not self._loaded:
-            self._loaded = self._receive("loaded", _LOAD_SECONDS)
+            self._receive(ReaderLoaded, _LOAD_SECONDS)
+            self._loaded = True
         return [
-            GpuDevice(**{**found, "capability": found["capability"] and tuple(found["capability"])}, position=position)
-            for position, found in enumerate(self._receive("devices", timeout))
+            GpuDevice(position, found.gpu_index, found.uuid, found.name, found.capability, found.total, found.is_mig)
+            for position, found in enumerate(self._receive(DeviceList, timeout).devices)
         ]
 
     def read(self, devices: Sequence[GpuDevice], timeout: float) -> tuple[GpuReading, ...]:
         if not self._asked:
             self._asked = True
-            with contextlib.suppress(OSError):  # its death shows on the other pipe
-                self._input.write(json.dumps([device.position for device in devices]).encode() + b"\n")
-        answers = self._receive("readings", timeout)
+            with contextlib.suppress(OSError):  # if the reader has died, `_receive` says so
+                self._input.write(REQUESTS.encode(ReadDevices(tuple(device.position for device in devices))))
+        readings = self._receive(DeviceReadings, timeout)
         self._asked = False
-        return tuple(map(_reading, devices, answers))
+        return tuple(map(_reading, devices, readings.figures))
 
     def kill(self) -> None:
         """Safe from any thread."""
@@ -82,40 +101,34 @@ class Nvml:
             self._child.wait(0.5)
         return self._child.returncode is not None
 
-    def _receive(self, kind: str, timeout: float) -> Any:
+    def _receive(self, kind: type[R], timeout: float) -> R:
         deadline = time.monotonic() + timeout
         while True:
-            try:
-                message = json.loads(self._line(deadline))
-            except ValueError:
-                continue  # the library prints warnings of its own
-            if not isinstance(message, dict):
-                continue
-            if "error" in message:
-                raise (NoDriver if message["absent"] else GpusUnknown)(message["error"])
-            if "xid" in message:
-                self._on_xid(Xid(*message["xid"]))
-            elif kind in message:
-                return message[kind]
+            report = self._next_report(deadline)
+            if isinstance(report, kind):
+                return report
+            if isinstance(report, NvmlFailed):
+                raise (NoDriver if report.no_driver else GpusUnknown)(report.reason)
+            if isinstance(report, XidEvent):
+                self._on_xid(Xid(report.gpu_index, report.code))
 
-    def _line(self, deadline: float) -> bytes:
+    def _next_report(self, deadline: float) -> NvmlReport:
         poller = select.poll()
         poller.register(self._output, select.POLLIN)
-        while b"\n" not in self._buffer:
+        while not self._reports:
             left = deadline - time.monotonic()
+            # Output that is already there is still read after the deadline, but an endless flow is cut off.
             if left < -1 or not poller.poll(max(0.0, left) * 1000):
                 raise NvmlBlocked("NVML does not answer")
             chunk = self._output.read(65536)
             if not chunk:
                 raise GpusUnknown("the NVML reader crashed")
-            self._buffer += chunk
-        line, _, self._buffer = self._buffer.partition(b"\n")
-        return line
+            self._reports.extend(self._buffer.feed(chunk))
+        return self._reports.popleft()
 
 
-def _reading(device: GpuDevice, answer: dict[str, Any]) -> GpuReading:
-    processes = tuple(GpuProcess(pid, used) for pid, used in answer.pop("processes"))
-    slows_at, caution = answer.pop("slows_at"), answer.pop("caution")
+def _reading(device: GpuDevice, figures: DeviceFigures) -> GpuReading:
+    processes = tuple(GpuProcess(pid, used) for pid, used in figures.processes)
     gpu = Gpu(
         index=device.index,
         uuid=device.uuid,
@@ -123,9 +136,15 @@ def _reading(device: GpuDevice, answer: dict[str, Any]) -> GpuReading:
         capability=device.capability,
         processes=processes,
         preloaded=sum(process.used or 0 for process in processes if is_preload_daemon(process.pid)),
-        **answer,
+        total=figures.total,
+        used=figures.used,
+        free=figures.free,
+        utilization=figures.utilization,
+        temperature=figures.temperature,
+        ecc_errors=figures.ecc_errors,
+        fault=figures.fault,
     )
-    return GpuReading(gpu, slows_at, caution)
+    return GpuReading(gpu, figures.slows_at, figures.caution)
 
 
 def read_gpus(launch: Launch, timeout: float = 2.0) -> tuple[Gpu, ...]:
@@ -143,9 +162,9 @@ def is_preload_daemon(pid: int) -> bool:
     try:
         if _runs_preload(pid):
             return True
-        parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-        return _runs_preload(parent)
-    except (OSError, ValueError, IndexError):
+        stat = read_stat(pid)
+        return stat is not None and _runs_preload(stat.parent)
+    except OSError:
         return False
 
 

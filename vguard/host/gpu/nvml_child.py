@@ -1,11 +1,9 @@
-"""The only code that calls NVML. It runs as a script, in a process of its own.
+"""The only code that calls NVML. It runs in a process of its own, started through `run_child`.
 
 A call into a sick driver can block for ever or crash, and neither may reach the supervisor.
-It prints one JSON object a line: `loaded`, then `devices` or `error`. Each line that it reads is a list of
-positions in `devices`, and is answered with `readings`. An `xid` may come at any time.
+It reads requests on stdin and reports on stdout; see `nvml_messages`.
 """
 
-import json
 import os
 import queue
 import sys
@@ -15,6 +13,20 @@ from collections.abc import Callable
 from typing import Any
 
 import pynvml as nvml
+
+from vguard.host.gpu.nvml_messages import (
+    REPORTS,
+    REQUESTS,
+    DeviceFigures,
+    DeviceIdentity,
+    DeviceList,
+    DeviceReadings,
+    NvmlFailed,
+    NvmlReport,
+    ReadDevices,
+    ReaderLoaded,
+    XidEvent,
+)
 
 LOST = "the driver has lost it"
 NEEDS_RESET = "it needs a reset"
@@ -30,9 +42,10 @@ WHOLE_GPU = 0xFFFFFFFF
 _output = threading.Lock()
 
 
-def send(**message: Any) -> None:
+def send(report: NvmlReport) -> None:
     with _output:
-        print(json.dumps(message), flush=True)
+        sys.stdout.buffer.write(REPORTS.encode(report))
+        sys.stdout.buffer.flush()
 
 
 class NvmlDevice:
@@ -53,7 +66,7 @@ class NvmlDevice:
         return (self.parent or self).handle
 
     def ask(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        """The answer, or None if the driver has none. An error that condemns the GPU is kept as its fault."""
+        """The answer, or None if the driver has none. An error that makes the GPU unusable is kept in `fault`."""
         if self.fault is not None:
             return None
         try:
@@ -82,15 +95,15 @@ def find_devices() -> list[NvmlDevice]:
     return devices
 
 
-def describe(device: NvmlDevice) -> dict[str, Any]:
-    return {
-        "index": device.index,
-        "uuid": device.ask(nvml.nvmlDeviceGetUUID, device.handle) or "",
-        "name": device.ask(nvml.nvmlDeviceGetName, device.handle) or "",
-        "capability": device.ask(nvml.nvmlDeviceGetCudaComputeCapability, device.board),
-        "total": memory(device)[0],
-        "is_mig": device.parent is not None,
-    }
+def describe(device: NvmlDevice) -> DeviceIdentity:
+    return DeviceIdentity(
+        gpu_index=device.index,
+        uuid=device.ask(nvml.nvmlDeviceGetUUID, device.handle) or "",
+        name=device.ask(nvml.nvmlDeviceGetName, device.handle) or "",
+        capability=device.ask(nvml.nvmlDeviceGetCudaComputeCapability, device.board),
+        total=memory(device)[0],
+        is_mig=device.parent is not None,
+    )
 
 
 def memory(device: NvmlDevice) -> tuple[int | None, int | None, int | None]:
@@ -118,7 +131,7 @@ def caution(device: NvmlDevice, action: int | None) -> str | None:
     return "asks to be drained and reset" if action in DRAIN_ACTIONS else None
 
 
-def read(device: NvmlDevice) -> dict[str, Any]:
+def read(device: NvmlDevice) -> DeviceFigures:
     if device.handle is not None:
         device.fault = None
     ask, board = device.ask, device.board
@@ -126,20 +139,20 @@ def read(device: NvmlDevice) -> dict[str, Any]:
     rates = ask(nvml.nvmlDeviceGetUtilizationRates, device.handle)
     processes = ask(nvml.nvmlDeviceGetComputeRunningProcesses, device.handle) or []
     action = recovery_action(device)
-    return {
-        "total": total,
-        "used": used,
-        "free": free,
-        "utilization": rates.gpu if rates else None,
-        "temperature": ask(nvml.nvmlDeviceGetTemperature, board, nvml.NVML_TEMPERATURE_GPU),
-        "slows_at": ask(nvml.nvmlDeviceGetTemperatureThreshold, board, nvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
-        "ecc_errors": ask(
+    return DeviceFigures(
+        total=total,
+        used=used,
+        free=free,
+        utilization=rates.gpu if rates else None,
+        temperature=ask(nvml.nvmlDeviceGetTemperature, board, nvml.NVML_TEMPERATURE_GPU),
+        slows_at=ask(nvml.nvmlDeviceGetTemperatureThreshold, board, nvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
+        ecc_errors=ask(
             nvml.nvmlDeviceGetTotalEccErrors, board, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
         ),
-        "processes": [(process.pid, process.usedGpuMemory) for process in processes],
-        "caution": caution(device, action),
-        "fault": device.fault or RECOVERY_FAULTS.get(action or 0),
-    }
+        processes=tuple((process.pid, process.usedGpuMemory) for process in processes),
+        caution=caution(device, action),
+        fault=device.fault or RECOVERY_FAULTS.get(action or 0),
+    )
 
 
 class XidListener:
@@ -176,39 +189,35 @@ class XidListener:
         for device in self._devices:
             ours = device.instance is None or event.gpuInstanceId in (device.instance, WHOLE_GPU)
             if ours and bytes(event.device) == bytes(device.board):
-                send(xid=[device.index, event.eventData])
+                send(XidEvent(device.index, event.eventData))
                 break
         return True
 
 
-def follow_input(requests: "queue.SimpleQueue[list[int]]") -> None:
-    """Ends the process when vguard goes, whatever the main thread is stuck in."""
+def follow_input(requests: queue.SimpleQueue[ReadDevices]) -> None:
+    """Queues the requests, and ends the process when vguard is gone, even if the main thread is stuck."""
     try:
-        for line in sys.stdin:
-            requests.put(json.loads(line))
+        for request in REQUESTS.read(sys.stdin.buffer):
+            requests.put(request)
     finally:
         os._exit(0)
 
 
 def main() -> None:
-    requests: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[ReadDevices] = queue.SimpleQueue()
     threading.Thread(target=follow_input, args=(requests,), daemon=True).start()
-    send(loaded=True)
+    send(ReaderLoaded())
     try:
         nvml.nvmlInit()
         devices = find_devices()
     except nvml.NVMLError as error:
         absent = error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED)
-        send(error="no NVIDIA driver was found" if absent else f"NVML does not start: {error}", absent=absent)
+        send(NvmlFailed("no NVIDIA driver was found" if absent else f"NVML does not start: {error}", no_driver=absent))
         os._exit(0)
-    send(devices=[describe(device) for device in devices])
+    send(DeviceList(tuple(map(describe, devices))))
     listener = None
     while True:
-        chosen = [devices[position] for position in requests.get()]
+        chosen = [devices[position] for position in requests.get().positions]
         listener = listener or XidListener(chosen)
         listener.drain()
-        send(readings=[read(device) for device in chosen])
-
-
-if __name__ == "__main__":
-    main()
+        send(DeviceReadings(tuple(map(read, chosen))))

@@ -1,12 +1,11 @@
 """The proxy's process: `python -m vguard.shield.proxy.process LISTENER CONTROL`, both file descriptors.
 
-It talks with the supervisor over CONTROL in lines of JSON, and lives exactly as long as that is open.
+It talks with the supervisor over CONTROL (see `proxy_messages`), and lives exactly as long as that is open.
 """
 
 import asyncio
 import contextlib
 import itertools
-import json
 import logging
 import os
 import resource
@@ -18,10 +17,23 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
-from typing import Any
 
-from vguard.shield.config import ProxyConfig, ServerTraits
+from vguard.shield.proxy_messages import (
+    ORDERS,
+    REPORTS,
+    CloseProxy,
+    CrashVerdict,
+    EngineCrashed,
+    EngineDown,
+    EngineUp,
+    ProxyCannotStart,
+    ProxyHeartbeat,
+    ProxyOrder,
+    ProxyReport,
+    ProxySetup,
+    ProxyWarning,
+    RefuseRequests,
+)
 
 MAX_LINE = 2**20
 FLUSH_SECONDS = 2.0
@@ -30,10 +42,10 @@ FLUSH_SECONDS = 2.0
 class _FaultReporter(logging.Handler):
     """Tells the supervisor of faults: where they were raised, but not their text, which may quote a request."""
 
-    def __init__(self, tell: Callable[..., None]) -> None:
+    def __init__(self, tell: Callable[[ProxyReport], None]) -> None:
         super().__init__(logging.WARNING)
         self._tell = tell
-        self._said: dict[str, float] = {}
+        self._muted_until: dict[str, float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
@@ -50,69 +62,71 @@ class _FaultReporter(logging.Handler):
                 frames = traceback.extract_tb(error.__traceback__)[-1:]
                 places = "".join(f" at {os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames)
                 text += f": {type(error).__name__}{places}"
-        if time.monotonic() >= self._said.get(text, 0):
-            self._said[text] = time.monotonic() + 600
-            self._tell("trouble", text=text)
+        if time.monotonic() >= self._muted_until.get(text, 0):
+            self._muted_until[text] = time.monotonic() + 600
+            self._tell(ProxyWarning(text))
 
 
 async def _serve(listener: socket.socket, control: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=control, limit=MAX_LINE)
 
-    def tell(kind: str, **fields: Any) -> None:
-        writer.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+    def tell(report: ProxyReport) -> None:
+        writer.write(REPORTS.encode(report))
 
     logging.getLogger().addHandler(_FaultReporter(tell))
-    first = json.loads(await reader.readline())
-    config = ProxyConfig.from_json(first["config"])
+    setup = ORDERS.decode(await reader.readline())
+    if not isinstance(setup, ProxySetup):
+        return
+    config = setup.config
     threading.Thread(target=_end_with_supervisor, args=(control.dup(), config.leftovers), daemon=True).start()
     try:
+        # These need aiohttp. The supervisor imports this module too, and a broken aiohttp must not stop vLLM.
         from vguard.shield.proxy.admission import Admission
         from vguard.shield.proxy.server import Proxy
         from vguard.shield.proxy.upstream import Upstream
 
-        admission = Admission(config.limits, first["banned"])
+        admission = Admission(config.limits, setup.banned)
         proxy = Proxy(config, admission)
     except Exception as error:
-        tell("unfit", text=f"{type(error).__name__}: {error}")
+        tell(ProxyCannotStart(f"{type(error).__name__}: {error}"))
         await writer.drain()
         return
 
-    def obey(order: dict[str, Any]) -> None:
-        if order["kind"] == "up":
-            proxy.refresh_tls()  # each start of vLLM would have read the files anew
-            admission.up(Upstream(order["address"], ServerTraits(**order["traits"]), config.upstream_idle_seconds))
-        elif order["kind"] == "down":
-            admission.down()
-        elif order["kind"] == "crashed":
-            blame = admission.crashed(order["incident"], order["traceback"])
-            tell(
-                "verdict", incident=order["incident"], blame=blame and asdict(blame), banned=admission.quarantine.banned
-            )
-        else:
-            admission.stop()
+    def obey(order: ProxyOrder | None) -> None:
+        match order:
+            case EngineUp(address, traits):
+                proxy.refresh_tls()  # each start of vLLM would have read the files anew
+                admission.up(Upstream(address, traits, config.upstream_idle_seconds))
+            case EngineDown():
+                admission.down()
+            case EngineCrashed(incident, traceback_id):
+                blame = admission.crashed(incident, traceback_id)
+                tell(CrashVerdict(incident, blame, admission.quarantine.banned))
+            case RefuseRequests() | CloseProxy():
+                admission.stop()
 
     async def beat() -> None:
         for turn in itertools.count():
             # While the supervisor is stopped nothing is read, and beats must not pile up.
             if not writer.transport.get_write_buffer_size():
-                tell("beat", counts=admission.counts)
+                tell(ProxyHeartbeat(admission.counts))
             if turn % 4 == 0:
                 proxy.tidy()
             await asyncio.sleep(0.25)
 
     async def take_orders() -> None:
         while line := await reader.readline():
-            order = json.loads(line)
+            order = ORDERS.decode(line)
             obey(order)
-            if order["kind"] == "close":
+            if isinstance(order, CloseProxy):
                 deadline = time.monotonic() + FLUSH_SECONDS
                 while not proxy.is_idle and time.monotonic() < deadline:
                     await asyncio.sleep(0.02)
-                tell("beat", counts=admission.counts)
+                tell(ProxyHeartbeat(admission.counts))
                 return
         remove(config.leftovers)
 
-    obey(first["state"])  # before the first request, which would be told that a healthy vLLM is down
+    obey(setup.state)  # before the first request, which would be told that a healthy vLLM is down
     await proxy.listen(listener)
     done, _ = await asyncio.wait(map(asyncio.create_task, (beat(), take_orders())), return_when="FIRST_COMPLETED")
     if error_in_task := done.pop().exception():
@@ -120,7 +134,7 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
 
 
 def _end_with_supervisor(control: socket.socket, leftovers: Iterable[str]) -> None:
-    """In a thread, so that it works even if the loop is stuck."""
+    """Ends this process once the supervisor is gone. Runs in a thread, so that it works even if the loop is stuck."""
     poller = select.poll()
     poller.register(control, select.POLLHUP)
     poller.poll()
