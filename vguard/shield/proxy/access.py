@@ -1,4 +1,4 @@
-"""Who may ask, and which headers travel. Mirrors vLLM's authentication and uvicorn's trust in proxies."""
+"""Checks API keys, and chooses the headers to forward. Both work as in vLLM and uvicorn."""
 
 import hashlib
 import hmac

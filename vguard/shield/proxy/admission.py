@@ -21,7 +21,7 @@ class Admission:
         self.quarantine = Quarantine(limits, banned)
         self.stopping = False
         self._upstream: Upstream | None = None
-        self._doubted = False  # /health has failed, and the supervisor has not spoken yet
+        self._health_failed = False  # /health has failed, and the supervisor has not reported a death yet
         self._waiting: dict[ClientRequest, asyncio.Future[Upstream | ShieldError]] = {}
         self._probe: tuple[Upstream, float, asyncio.Task[bool]] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -31,7 +31,7 @@ class Admission:
     def upstream(self) -> Upstream | None:
         """The vLLM that serves now."""
         upstream = self._upstream
-        return None if upstream is None or upstream.gone or self._doubted or self.stopping else upstream
+        return None if upstream is None or upstream.gone or self._health_failed or self.stopping else upstream
 
     # What the supervisor says.
 
@@ -39,7 +39,7 @@ class Admission:
         if self._upstream:
             self._upstream.gone = True
             self._spawn(self._upstream.close())
-        self._upstream, self._doubted = upstream, False
+        self._upstream, self._health_failed = upstream, False
         self.quarantine.opened(time.monotonic())
         self._let_through()
 
@@ -51,9 +51,9 @@ class Admission:
     def crashed(self, incident: str, traceback: str | None) -> Blame | None:
         self.down()
         blame = self.quarantine.crashed(incident, traceback, time.monotonic())
-        for job in list(self._waiting):
-            if failure := self._refusal(job):
-                self._waiting.pop(job).set_result(failure)
+        for request in list(self._waiting):
+            if failure := self._refusal(request):
+                self._waiting.pop(request).set_result(failure)
         return blame
 
     def stop(self) -> None:
@@ -63,39 +63,39 @@ class Admission:
 
     # What requests ask.
 
-    def enter(self, job: ClientRequest) -> "asyncio.Future[Upstream | ShieldError]":
+    def enter(self, request: ClientRequest) -> "asyncio.Future[Upstream | ShieldError]":
         """The future is done at once if there is no need to wait. `leave` must follow, and it is never cancelled."""
         turn: asyncio.Future[Upstream | ShieldError] = asyncio.get_running_loop().create_future()
         upstream = self.upstream
-        if failure := self._refusal(job):
+        if failure := self._refusal(request):
             turn.set_result(failure)
-        elif upstream and job.kind is not RequestKind.INFERENCE:
-            self.quarantine.accompany(job, time.monotonic())
+        elif upstream and request.kind is not RequestKind.INFERENCE:
+            self.quarantine.note_bypass(request, time.monotonic())
             turn.set_result(upstream)
-        # Whoever waits while vLLM serves waits for a trial. If overtaken, a suspect would never get to run alone.
-        elif upstream and not self._waiting and self.quarantine.admit((job,), time.monotonic()):
+        # While vLLM serves, requests wait only for a trial. If new ones overtook them, no suspect would run alone.
+        elif upstream and not self._waiting and self.quarantine.admit((request,), time.monotonic()):
             turn.set_result(upstream)
         else:
-            self._waiting[job] = turn
+            self._waiting[request] = turn
         if upstream:
             self._time_trial()
         return turn
 
-    def leave(self, job: ClientRequest, outcome: RequestOutcome) -> None:
-        was_waiting = self._waiting.pop(job, None) is not None
-        self.quarantine.ended(job, outcome, time.monotonic())
-        if self._waiting and job.may_crash and not (was_waiting and self.quarantine.is_busy):
+    def leave(self, request: ClientRequest, outcome: RequestOutcome) -> None:
+        was_waiting = self._waiting.pop(request, None) is not None
+        self.quarantine.ended(request, outcome, time.monotonic())
+        if self._waiting and request.may_crash and not (was_waiting and self.quarantine.is_trying_suspect):
             self._let_through()
 
     async def has_died(self, upstream: Upstream, sign: DeathSign) -> bool:
-        """Whether the request that met this sign should wait for another engine."""
+        """Whether vLLM is dead, after a request saw `sign`. Probes /health for as long as that sign calls for."""
         asked_at = time.monotonic()
         while not self.stopping:
-            if upstream.gone or self._doubted:
+            if upstream.gone or self._health_failed:
                 return True
             if not await self._is_healthy(upstream, asked_at):
-                if not (upstream.gone or self._doubted):
-                    self._doubted = True
+                if not (upstream.gone or self._health_failed):
+                    self._health_failed = True
                     self.quarantine.closed(asked_at)
                     self._spawn(self._await_recovery(upstream))
             elif time.monotonic() - asked_at >= sign.value:
@@ -104,21 +104,23 @@ class Admission:
                 await asyncio.sleep(_PROBE_INTERVAL)
         return False
 
-    def _refusal(self, job: ClientRequest) -> ShieldError | None:
-        if job.kind is RequestKind.INFERENCE and self.quarantine.is_banned(job, time.monotonic()):
+    def _refusal(self, request: ClientRequest) -> ShieldError | None:
+        if request.kind is RequestKind.INFERENCE and self.quarantine.is_banned(request, time.monotonic()):
             self.counts["quarantined"] += 1
-            return errors.quarantined(job.digest or "")
+            return errors.quarantined(request.digest or "")
         return errors.unavailable("the server is stopping") if self.stopping else None
 
     def _let_through(self) -> None:
         upstream = self.upstream
         if upstream is None:
             return
-        inference = [job for job in self._waiting if job.kind is RequestKind.INFERENCE]
+        inference = [request for request in self._waiting if request.kind is RequestKind.INFERENCE]
         chosen = set(self.quarantine.admit(inference, time.monotonic()))
-        for job in [job for job in self._waiting if job in chosen or job.kind is not RequestKind.INFERENCE]:
-            self.quarantine.accompany(job, time.monotonic())
-            self._waiting.pop(job).set_result(upstream)
+        for request in [
+            request for request in self._waiting if request in chosen or request.kind is not RequestKind.INFERENCE
+        ]:
+            self.quarantine.note_bypass(request, time.monotonic())
+            self._waiting.pop(request).set_result(upstream)
         self._time_trial()
 
     def _time_trial(self) -> None:
@@ -129,7 +131,7 @@ class Admission:
             self._timer = asyncio.get_running_loop().call_later(ends_at - time.monotonic() + 0.01, self._let_through)
 
     async def _is_healthy(self, upstream: Upstream, since: float) -> bool:
-        """A thousand requests that fail together share one probe, but none relies on a probe older than its sign."""
+        """Requests that fail together share one probe. Only a probe that began at `since` or later counts."""
         while not upstream.gone:
             if self._probe is None or self._probe[2].done():
                 self._probe = (upstream, time.monotonic(), asyncio.create_task(upstream.is_healthy()))
@@ -144,7 +146,7 @@ class Admission:
         while not upstream.gone:
             await asyncio.sleep(2 * _PROBE_INTERVAL)
             if await self._is_healthy(upstream, time.monotonic()):
-                self._doubted = False
+                self._health_failed = False
                 self.quarantine.reopened()
                 self._let_through()
                 return

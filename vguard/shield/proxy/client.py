@@ -14,7 +14,7 @@ from vguard.shield.proxy.upstream import READ_BYTES
 
 
 class ClientGone(Exception):
-    """Kept apart from the connection errors that speak of vLLM."""
+    """The client has disconnected. Not an OSError, which would be taken for a failure of vLLM."""
 
 
 @dataclass

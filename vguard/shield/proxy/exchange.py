@@ -1,4 +1,4 @@
-"""One HTTP request, carried across as many of vLLM's deaths as it can be."""
+"""One HTTP request. If vLLM dies during it, it is held and then sent again or continued, where that is safe."""
 
 import asyncio
 import json
@@ -72,7 +72,7 @@ class Exchange:
                     raise ClientGone from error
                 if self._outcome is RequestOutcome.SERVED and self.client.response is not None:
                     return self.client.response
-                # One break proves little, since vLLM closes idle connections. A second gets a closer look.
+                # vLLM closes idle connections, so one break is a weak sign of death. A second is a strong one.
                 died = await self._admission.has_died(upstream, DeathSign.STRONG if self._broke else DeathSign.FAINT)
                 self._outcome = RequestOutcome.CUT if died else RequestOutcome.LEFT
                 if self._broke and not died:
@@ -201,7 +201,7 @@ class Exchange:
         return [*others, ("Content-Length", str(len(body)))]
 
     async def _plan(self, upstream: Upstream, transcript: Transcript) -> UpstreamRequest | None:
-        """Asks the transcript's questions with the client's own headers, and so with its key."""
+        """Makes the lookups that continuing a stream needs, with the client's own headers and so its API key."""
         planner, reply = transcript.resume(), None
         while True:
             try:
@@ -285,7 +285,7 @@ class Exchange:
             await self.client.write(data)
 
     async def _first_bytes(self, answer: aiohttp.ClientResponse) -> bytes:
-        """vLLM sends 200 before the engine has seen the request. While that is kept back, a true status can follow."""
+        """vLLM sends 200 before the engine has seen the request. Holding it back lets a failure get its own status."""
         if data := answer.content.read_nowait():
             return data
         reading = asyncio.ensure_future(answer.content.readany())

@@ -1,11 +1,29 @@
 """Finds the request that crashes the engine. Pure: the time is passed in.
 
-A crash makes suspects of the requests in flight. They are then tried one at a time while the others wait, so that
-the next crash has one possible author. Suspects are known by digest: a client's retry is tried like a replay.
+A crash makes suspects of the requests that were in the engine. After the restart comes a trial: the suspects are sent
+one at a time while other requests wait, so that the next crash has only one possible cause. A suspect that crashes
+the engine again when alone is banned. Requests are known by digest, so a client's retry counts like a replay.
+
+The state has four parts: `_EngineRun`, `_Suspects`, the trial and `_Bans`. The engine and the trial move like this:
+
+    engine   _EngineServing  -> _EngineDown      `closed` or `crashed`
+             _EngineDown     -> _EngineServing   `reopened` (a false alarm) or `opened` (a new `_EngineRun`)
+
+    trial    any state       -> _TrialPaused     a crash, which grants `trial_seconds` anew
+             _TrialPaused    -> _TrialRunning    a suspect waits, or is in the engine
+             _TrialRunning   -> _TrialPaused     no suspect is left there, or the engine goes down
+             _TrialRunning   -> _NoTrial         the time is used up
+
+Invariants:
+- `admit` holds requests back only in `_TrialRunning`, so one crash delays others by at most `trial_seconds` in all.
+- In `_TrialRunning`, `admit` lets in one suspect, and only when no other request is in the engine.
+- Only a request that was already a suspect, and was alone in the engine at the crash, is banned.
+- An answer from a living engine, even an error, clears a request of suspicion.
+- No request's content is kept after it has ended, only its digest and size.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -13,14 +31,16 @@ from vguard.core.text import duration
 from vguard.shield.config import Blame, ShieldLimits
 from vguard.shield.protocol.requests import ClientRequest, RequestKind
 
-SOON = 60.0  # a crash this soon after a replay casts suspicion even without a traceback
-MEMORY = 600.0  # how long after the restart a suspect that has not come back stays one
-LINGER = 2.0  # a request may still be in the engine this long after its client left
-# When every request crashes the engine, the engine is at fault, and its crashes must spend the restart budget.
+REPLAY_CRASH_SECONDS = 60.0  # a crash this soon after a replay makes suspects even without a traceback
+SUSPECT_SECONDS = 600.0  # how long after the restart a suspect that has not come back stays one
+LINGER_SECONDS = 2.0  # a request may still be in the engine this long after its client left
+# If one more request than this crashes the engine with no success in between, the engine is assumed to be at fault.
+# Those requests are released, and further crashes spend the restart budget.
 MAX_BLAMED_IN_A_ROW = 3
-# When only some do, they are quarantined. But so many of them point at the settings, which must be allowed to degrade.
+# The crashes behind this many bans spend no restarts. More bans suggest that the settings are at fault, so their
+# crashes count, and lead to remedies.
 MAX_REFUNDS = 3
-STABLE = 600.0  # serving this long allows as many refunds again
+STABLE_SECONDS = 600.0  # serving this long allows as many refunds again
 MAX_BANNED = 1000
 
 
@@ -29,175 +49,268 @@ class RequestOutcome(Enum):
     REJECTED = "rejected"  # an error from a living engine
     UNSENT = "unsent"
     LEFT = "left"  # the client went away
-    CUT = "cut"
+    CUT = "cut"  # by the engine's death
 
 
 @dataclass(frozen=True)
 class _SentRequest:
     """A request that was in the engine, without its content."""
 
-    digest: str | None
+    digest: str | None  # None if its body was not kept
     size: int
     sent_at: float
+
+    @classmethod
+    def of(cls, request: ClientRequest, sent_at: float) -> "_SentRequest":
+        return cls(request.digest, len(request.body or b""), sent_at)
+
+
+@dataclass(frozen=True)
+class _EngineServing:
+    pass
+
+
+@dataclass(frozen=True)
+class _EngineDown:
+    """Dead, or seemingly so."""
+
+    since: float
+
+
+@dataclass
+class _EngineRun:
+    """One start of the engine, and the requests that would be suspects if it crashed now."""
+
+    opened_at: float = 0.0
+    began_with_replays: bool = False
+    state: _EngineServing | _EngineDown = field(default_factory=_EngineServing)
+    in_flight: dict[ClientRequest, float] = field(default_factory=dict)  # with the time at which each was sent
+    cut: list[_SentRequest] = field(default_factory=list)
+    abandoned: deque[tuple[float, _SentRequest]] = field(default_factory=lambda: deque(maxlen=1000))  # and when
+
+    def go_down(self, now: float) -> _EngineDown:
+        if isinstance(self.state, _EngineServing):
+            self.state = _EngineDown(now)
+        return self.state
+
+    def present_at(self, died_at: float) -> list[_SentRequest]:
+        return [
+            *self.cut,
+            *(_SentRequest.of(request, sent_at) for request, sent_at in self.in_flight.items()),
+            *(sent for left_at, sent in self.abandoned if left_at >= died_at - LINGER_SECONDS),
+        ]
+
+
+@dataclass(frozen=True)
+class _NoTrial:
+    """Every request goes in at once, suspect or not."""
+
+
+@dataclass(frozen=True)
+class _TrialPaused:
+    seconds_left: float
+
+
+@dataclass(frozen=True)
+class _TrialRunning:
+    ends_at: float
+
+
+_Trial = _NoTrial | _TrialPaused | _TrialRunning
+
+
+def _trial_with(seconds_left: float) -> _Trial:
+    return _TrialPaused(seconds_left) if seconds_left > 0 else _NoTrial()
 
 
 @dataclass
 class _CrashRecord:
+    """The crashes at which one request was in the engine."""
+
     crashes: list[tuple[str, str | None]] = field(default_factory=list)  # incident and traceback
     sent_at: float = 0.0
-    suspect: bool = False
-    lone_deaths: int = 0
+    is_suspect: bool = False  # not after one crash without a traceback: a kill from outside looks the same
+    silent_crashes_alone: int = 0
+
+    def incidents_with(self, traceback: str | None) -> tuple[str, ...]:
+        return tuple(incident for incident, seen in self.crashes if seen == traceback)
+
+    def proves_blame(self, traceback: str | None) -> bool:
+        """Asked after a crash when alone. It takes the same traceback twice, or two crashes alone without one."""
+        return len(self.incidents_with(traceback)) >= 2 if traceback else self.silent_crashes_alone >= 2
+
+
+@dataclass
+class _Suspects:
+    records: dict[str, _CrashRecord] = field(default_factory=dict)  # by digest
+    forget_at: float | None = None  # None from a crash until the next engine serves
+
+    def record_of(self, request: ClientRequest) -> _CrashRecord | None:
+        """None unless the request is a suspect."""
+        record = self.records.get(request.digest or "")
+        return record if record and record.is_suspect else None
+
+    def any_among(self, requests: Iterable[ClientRequest]) -> bool:
+        return any(map(self.record_of, requests))
+
+    def forget_if_due(self, in_flight: Iterable[ClientRequest], now: float) -> None:
+        if self.forget_at is not None and now >= self.forget_at:
+            self.records = {each.digest: self.records[each.digest] for each in in_flight if each.digest in self.records}
+
+
+@dataclass
+class _Bans:
+    until: dict[str, float]  # by digest, oldest first
+    since_last_success: list[str] = field(default_factory=list)
+    count_since_stable: int = 0
+
+    def add(self, digest: str, until: float) -> None:
+        self.since_last_success.append(digest)
+        self.count_since_stable += 1
+        self.until[digest] = until
+        if len(self.until) > MAX_BANNED:
+            del self.until[next(iter(self.until))]
+
+    def drop_expired(self, now: float) -> None:
+        while self.until and self.until[oldest := next(iter(self.until))] <= now:
+            del self.until[oldest]
+
+    def lift_since_last_success(self) -> None:
+        for digest in self.since_last_success:
+            self.until.pop(digest, None)
 
 
 class Quarantine:
     def __init__(self, limits: ShieldLimits, banned: dict[str, float] | None = None) -> None:
         self._limits = limits
-        self.banned = dict(banned or {})  # digest: until when
-        self._flying: dict[ClientRequest, float] = {}
-        self._cut: list[_SentRequest] = []
-        self._left: deque[tuple[float, _SentRequest]] = deque(maxlen=1000)
-        self._records: dict[str, _CrashRecord] = {}
-        self._opened_at = 0.0
-        self._closed_at: float | None = None
-        self._forget_at: float | None = None
-        self._replaying = False
-        self._trial_left = 0.0
-        self._trial_since: float | None = None
-        self._in_a_row: list[str] = []  # quarantined since a request was last served
-        self._refunds = 0
+        self._run = _EngineRun()
+        self._suspects = _Suspects()
+        self._trial: _Trial = _NoTrial()
+        self._bans = _Bans(dict(banned or {}))
 
-    def is_banned(self, job: ClientRequest, now: float) -> bool:
-        while self.banned and self.banned[oldest := next(iter(self.banned))] <= now:
-            del self.banned[oldest]
-        return bool(self.banned) and job.digest in self.banned
+    @property
+    def banned(self) -> dict[str, float]:
+        """The time at which each ban ends, by digest."""
+        return self._bans.until
+
+    def is_banned(self, request: ClientRequest, now: float) -> bool:
+        self._bans.drop_expired(now)
+        return bool(self.banned) and request.digest in self.banned  # without bans, no digest need be computed
+
+    # What happens to the engine.
 
     def opened(self, now: float) -> None:
         """A new engine serves."""
-        self._replaying = bool(self._cut or self._flying)
-        self._opened_at = now
-        self._flying.clear()
-        self._cut.clear()
-        self._left.clear()
-        self.reopened()
-        if self._forget_at is None:
-            self._forget_at = now + MEMORY
+        self._run = _EngineRun(now, began_with_replays=bool(self._run.cut or self._run.in_flight))
+        if self._suspects.forget_at is None:
+            self._suspects.forget_at = now + SUSPECT_SECONDS
 
     def closed(self, now: float) -> None:
-        """The engine is gone, or seems so."""
+        """The engine is dead, or seems so."""
         self._pause_trial(now)
-        if self._closed_at is None:
-            self._closed_at = now
+        self._run.go_down(now)
 
     def reopened(self) -> None:
-        """It only seemed so."""
-        self._closed_at = None
-        self._cut.clear()
+        """The engine that seemed dead answers again."""
+        self._run.state = _EngineServing()
+        self._run.cut.clear()
+
+    def crashed(self, incident: str, traceback: str | None, now: float) -> Blame | None:
+        """Records the crash against each request that was in the engine. Returns a `Blame` if one is now banned."""
+        died_at = self._run.go_down(now).since
+        uptime, present = died_at - self._run.opened_at, self._run.present_at(died_at)
+        records = self._suspects.records
+        makes_suspects = (
+            traceback is not None
+            or (self._run.began_with_replays and uptime < REPLAY_CRASH_SECONDS)
+            or any(sent.digest in records for sent in present)
+        )
+        if uptime >= STABLE_SECONDS:
+            self._bans.count_since_stable = 0
+        self._suspects.forget_at = None
+        self._trial = _trial_with(self._limits.trial_seconds)
+        for sent in present:
+            if not sent.digest:
+                continue
+            record = records.setdefault(sent.digest, _CrashRecord())
+            tried_alone = record.is_suspect and len(present) == 1
+            if (incident, traceback) not in record.crashes:
+                record.crashes.append((incident, traceback))
+            record.sent_at, record.is_suspect = sent.sent_at, makes_suspects
+            if tried_alone and traceback is None:
+                record.silent_crashes_alone += 1
+            if tried_alone and record.proves_blame(traceback):
+                return self._blame(sent.digest, sent.size, record.incidents_with(traceback), now)
+        return None
+
+    def _blame(self, digest: str, size: int, incidents: tuple[str, ...], now: float) -> Blame | None:
+        if len(self._bans.since_last_success) >= MAX_BLAMED_IN_A_ROW:
+            self._bans.lift_since_last_success()
+            return None
+        self._bans.add(digest, now + self._limits.quarantine_seconds)
+        self._suspects.records.clear()  # the others were suspects of the crashes that are now explained
+        self._run.cut.clear()
+        self._run.in_flight.clear()
+        period = duration(self._limits.quarantine_seconds)
+        detail = f"caused by one request (sha256 {digest}, {size} bytes), quarantined for {period}"
+        return Blame(incidents if self._bans.count_since_stable <= MAX_REFUNDS else (), detail)
+
+    # What happens to requests.
 
     def admit(self, waiting: Sequence[ClientRequest], now: float) -> Sequence[ClientRequest]:
         """Those of `waiting` that go to the engine now. Ask again when one ends, and at `trial_ends_at`."""
-        chosen = self._choose(waiting, now) if self._records else waiting
-        self._flying.update(dict.fromkeys(chosen, now))
+        chosen = self._choose(waiting, now) if self._suspects.records else waiting
+        self._run.in_flight.update(dict.fromkeys(chosen, now))
         return chosen
 
-    def accompany(self, job: ClientRequest, now: float) -> None:
-        """A request that may change state never waits for a trial, but a suspect beside it is not alone."""
-        if job.kind is RequestKind.OTHER:
-            self._flying[job] = now
+    def note_bypass(self, request: ClientRequest, now: float) -> None:
+        """Only inference waits for a trial. But beside a request that may change state, a suspect is not alone."""
+        if request.kind is RequestKind.OTHER:
+            self._run.in_flight[request] = now
 
-    def _choose(self, waiting: Sequence[ClientRequest], now: float) -> Sequence[ClientRequest]:
-        self._pause_trial(now)
-        if self._forget_at is not None and now >= self._forget_at:
-            self._records = {
-                job.digest: self._records[job.digest] for job in self._flying if job.digest in self._records
-            }
-        if self._trial_left <= 0:
-            return waiting
-        suspects = {job: record for job in waiting if (record := self._suspect(job))}
-        if not suspects and not any(map(self._suspect, self._flying)):
-            return waiting
-        self._trial_since = now
-        if self._flying:
-            return ()
-        # The latest arrival first: most such requests crash the engine in their first step.
-        return (max(suspects, key=lambda job: suspects[job].sent_at),)
+    def ended(self, request: ClientRequest, outcome: RequestOutcome, now: float) -> None:
+        run, records = self._run, self._suspects.records
+        sent_at = run.in_flight.pop(request, None)
+        if sent_at is None:
+            return
+        if outcome is RequestOutcome.CUT or (outcome is RequestOutcome.LEFT and isinstance(run.state, _EngineDown)):
+            run.cut.append(_SentRequest.of(request, sent_at))
+        elif outcome is RequestOutcome.LEFT:
+            run.abandoned.append((now, _SentRequest.of(request, sent_at)))
+        elif outcome is not RequestOutcome.UNSENT:
+            if outcome is RequestOutcome.SERVED and request.kind is RequestKind.INFERENCE:
+                self._bans.since_last_success.clear()
+            if records:  # without any, no digest need be computed
+                records.pop(request.digest or "", None)
+        if not records:
+            self._pause_trial(now)
 
-    def _suspect(self, job: ClientRequest) -> _CrashRecord | None:
-        record = self._records.get(job.digest or "")
-        return record if record and record.suspect else None
-
-    def _pause_trial(self, now: float) -> None:
-        if self._trial_since is not None:
-            self._trial_left -= now - self._trial_since
-            self._trial_since = None
+    # The trial.
 
     @property
-    def is_busy(self) -> bool:
-        """A suspect is in the engine, so no change among those that wait lets another in."""
-        return self._trial_since is not None and any(map(self._suspect, self._flying))
+    def is_trying_suspect(self) -> bool:
+        """A suspect is in the engine, so `admit` would let nothing in, whichever requests wait."""
+        return isinstance(self._trial, _TrialRunning) and self._suspects.any_among(self._run.in_flight)
 
     @property
     def trial_ends_at(self) -> float | None:
-        return None if self._trial_since is None else self._trial_since + self._trial_left
+        return self._trial.ends_at if isinstance(self._trial, _TrialRunning) else None
 
-    def ended(self, job: ClientRequest, outcome: RequestOutcome, now: float) -> None:
-        sent_at = self._flying.pop(job, None)
-        if sent_at is None:
-            return
-        if outcome is RequestOutcome.CUT or (outcome is RequestOutcome.LEFT and self._closed_at is not None):
-            self._cut.append(_trace(job, sent_at))
-        elif outcome is RequestOutcome.LEFT:
-            self._left.append((now, _trace(job, sent_at)))
-        elif outcome is not RequestOutcome.UNSENT:
-            if outcome is RequestOutcome.SERVED and job.kind is RequestKind.INFERENCE:
-                self._in_a_row.clear()
-            if self._records:
-                self._records.pop(job.digest or "", None)
-        if not self._records:
-            self._pause_trial(now)
+    def _choose(self, waiting: Sequence[ClientRequest], now: float) -> Sequence[ClientRequest]:
+        in_flight = self._run.in_flight
+        self._pause_trial(now)
+        self._suspects.forget_if_due(in_flight, now)
+        if not isinstance(self._trial, _TrialPaused):
+            return waiting
+        suspects = {request: record for request in waiting if (record := self._suspects.record_of(request))}
+        if not suspects and not self._suspects.any_among(in_flight):
+            return waiting
+        self._trial = _TrialRunning(now + self._trial.seconds_left)
+        if in_flight:
+            return ()
+        # The one sent last goes first: most requests that crash the engine do so in their first step.
+        return (max(suspects, key=lambda request: suspects[request].sent_at),)
 
-    def crashed(self, incident: str, traceback: str | None, now: float) -> Blame | None:
-        self.closed(now)
-        died_at = now if self._closed_at is None else self._closed_at
-        present = [*self._cut, *(_trace(job, sent_at) for job, sent_at in self._flying.items())]
-        present += [trace for left_at, trace in self._left if left_at >= died_at - LINGER]
-        known = [(trace, trace.digest) for trace in present if trace.digest]
-        suspicious = (
-            traceback is not None
-            or (self._replaying and died_at - self._opened_at < SOON)
-            or any(digest in self._records for _, digest in known)
-        )
-        if died_at - self._opened_at >= STABLE:
-            self._refunds = 0
-        self._forget_at, self._trial_left = None, self._limits.trial_seconds
-        for trace, digest in known:
-            record = self._records.setdefault(digest, _CrashRecord())
-            tried_alone = record.suspect and len(present) == 1
-            if (incident, traceback) not in record.crashes:
-                record.crashes.append((incident, traceback))
-            record.sent_at, record.suspect = trace.sent_at, suspicious
-            record.lone_deaths += tried_alone and traceback is None
-            alike = tuple(name for name, seen in record.crashes if seen == traceback)
-            proved = len(alike) >= 2 if traceback else record.lone_deaths >= 2
-            if tried_alone and proved:
-                if len(self._in_a_row) < MAX_BLAMED_IN_A_ROW:
-                    return self._ban(digest, trace.size, alike, now)
-                for wronged in self._in_a_row:
-                    self.banned.pop(wronged, None)
-        return None
-
-    def _ban(self, digest: str, size: int, incidents: tuple[str, ...], now: float) -> Blame:
-        self._in_a_row.append(digest)
-        self._refunds += 1
-        self._records.clear()  # the others were suspects of the crashes now explained
-        self._cut.clear()
-        self._flying.clear()
-        self.banned[digest] = now + self._limits.quarantine_seconds
-        if len(self.banned) > MAX_BANNED:
-            del self.banned[next(iter(self.banned))]
-        period = duration(self._limits.quarantine_seconds)
-        detail = f"caused by one request (sha256 {digest}, {size} bytes), quarantined for {period}"
-        return Blame(incidents if self._refunds <= MAX_REFUNDS else (), detail)
-
-
-def _trace(job: ClientRequest, sent_at: float) -> _SentRequest:
-    return _SentRequest(job.digest, len(job.body or b""), sent_at)
+    def _pause_trial(self, now: float) -> None:
+        if isinstance(self._trial, _TrialRunning):
+            self._trial = _trial_with(self._trial.ends_at - now)

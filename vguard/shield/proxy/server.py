@@ -38,9 +38,9 @@ class Proxy:
         self._admission = admission
         self._keys = access.ApiKeys(config)
         limits = config.limits
-        self._room = RequestBudget(limits.hold_count, limits.kept_bytes)
-        # Some routes need no key. Those who have none must not be able to fill the room of those who do.
-        self._keyless_room = RequestBudget(limits.hold_count // 10, limits.kept_bytes // 10)
+        self._budget = RequestBudget(limits.hold_count, limits.kept_bytes)
+        # Some routes need no key. Clients without one must not be able to use up the budget of those with one.
+        self._keyless_budget = RequestBudget(limits.hold_count // 10, limits.kept_bytes // 10)
         self._connections: dict[web.RequestHandler, _Connection] = {}
         self._context = tls.server_context(config.tls) if config.tls else None
         self._tls_stamp = self._stamp()
@@ -68,7 +68,7 @@ class Proxy:
             return web.Response(status=401, body=b'{"error":"Unauthorized"}', content_type="application/json")
         if not route.startswith("/") and route:
             return web.Response(status=400, text="Invalid request target")
-        client = Client(request, route, self._config, self._room if has_key else self._keyless_room)
+        client = Client(request, route, self._config, self._budget if has_key else self._keyless_budget)
         exchange = WebSocketExchange if is_websocket(request) else Exchange
         connection = self._connection(request.protocol)
         if connection:

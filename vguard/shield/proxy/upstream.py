@@ -34,7 +34,7 @@ class Upstream:
     def __init__(self, address: str | int, traits: ServerTraits, idle_seconds: float) -> None:
         """`address` is a socket file, or a port on the loopback interface."""
         self.traits = traits
-        self.gone = False  # the supervisor has said so
+        self.gone = False  # the supervisor has reported this start's end
         self._address = address
         self.pooled = self._session(idle_seconds)
         # On a reused connection, a break may mean that vLLM closed it first. Here it means that vLLM had the request.
@@ -64,7 +64,7 @@ class Upstream:
         return URL.build(scheme="http", authority=authority, path=raw_path, query_string=raw_query, encoded=True)
 
     async def is_healthy(self) -> bool:
-        """A server that is slow to answer is busy, and a 4xx comes from some middleware of a living one."""
+        """A timeout counts as healthy, since the server is only busy. So does a 4xx, which some middleware sent."""
         try:
             async with self.fresh.get(self.url("/health"), timeout=_PROBE_TIMEOUT) as answer:
                 return answer.status < 500

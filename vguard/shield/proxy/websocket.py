@@ -21,7 +21,7 @@ def is_websocket(request: web.BaseRequest) -> bool:
 
 class WebSocketExchange(Exchange):
     def job(self) -> ClientRequest:
-        """What it sends may crash the engine, so no suspect runs beside it. But it has no content to be known by."""
+        """Its messages may crash the engine, so no suspect runs beside it. Having no digest, it is never banned."""
         return ClientRequest(RequestKind.INFERENCE, self.client.route, None)
 
     async def send(self, upstream: Upstream) -> web.StreamResponse:
