@@ -16,16 +16,16 @@ SECONDS = 10  # the restart waits for this
 LOG_TAIL = 2**20
 
 
-# The monitor also kills idle workers, which does no harm. The second form is that of older releases.
+# Ray's memory monitor killing a worker in use; its kills of idle ones do no harm. Older releases use the second form.
 _MEMORY_KILL = re.compile(r"Selected to kill: \(Actor\(.*|Killing worker with task ID.*")
 
 
 def ask_for_deaths(launch: Launch, install: Install, pids: Collection[int], since: float) -> Sequence[ActorDeath]:
-    """`pids` are all that the start has had, and `since` is the epoch at which it began. Blocks."""
+    """`pids` are all that the start has had, and `since` is the Unix time at which it began. Blocks."""
     target = find_target(launch)
     if target is None:
         return _private_deaths(launch, pids, since)
-    if "://" in target.address:  # a client server, which does not tell
+    if "://" in target.address:  # Ray Client gives no access to dead actors
         return ()
     return ask(launch, install, target.address, SECONDS, pids=list(pids), since=since).deaths
 

@@ -17,7 +17,7 @@ from vguard.launch.endpoint import endpoint
 from vguard.launch.install import Install
 from vguard.launch.support import platform, read_support
 
-Fields = dict[str, Any]  # of Facts
+Fields = dict[str, Any]  # the fields of `Facts` that a probe found
 Probe = Callable[[Launch, Install], Fields]
 
 

@@ -16,7 +16,7 @@ from vguard.releases import defaults, features
 from vguard.releases.known import is_known
 
 TIMEOUT = 120.0
-BRIEF_TIMEOUT = 15.0  # where the start may well work, so that a long wait would itself be the outage
+BRIEF_TIMEOUT = 15.0  # for an obstacle that may not stop the start, where a long wait would cause an outage
 _IDLE_USE = 2**30  # the driver's own share of a GPU stays below this
 
 

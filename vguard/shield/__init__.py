@@ -1,6 +1,5 @@
-"""The optional front door: a proxy that carries requests across vLLM's restarts.
+"""An optional proxy on the public port that carries requests across vLLM's restarts.
 
-Pure policy: access, jobs, deaths, recipe, transcript, stream, quarantine, placement.
-The proxy's process: process, proxy, admission, upstream, client, exchange, websocket.
-The supervisor's side, which never imports aiohttp: link, relay.
+The modules at this level run in the supervisor, which enters through `handle`; none of them imports aiohttp.
+`proxy/` runs in a process of its own. It uses `protocol/` to read requests and answers, and `streams/` to resume them.
 """

@@ -91,7 +91,7 @@ class ShieldHandle:
 
     async def _open(self, shield: ProxyLink, launch: Launch) -> None:
         defaults: Mapping[str, Any] = {}
-        # Read only now, when the model is sure to be downloaded. No trouble with it may keep the shield shut.
+        # Read only now, when the model is sure to be downloaded. If that fails, requests must still pass.
         with contextlib.suppress(Exception):
             defaults = await asyncio.wait_for(in_thread(lambda: _generation_config(launch)), 2)
         if self._opening is asyncio.current_task():

@@ -16,6 +16,7 @@ _TLS_OFF: dict[str, Value] = {
     "--ssl-cert-reqs": 0,
     "--enable-ssl-refresh": False,
 }
+# Flags that rule out resuming by token ids.
 # Each may treat /v1/completions differently from chat, or the prompt differently from the output.
 _EXTENSIONS = ("--middleware", "--logits-processors", "--watermark-config", "--skip-tokenizer-init")
 

@@ -10,7 +10,7 @@ from vguard.shield.protocol import errors
 from vguard.shield.protocol.errors import DeathSign
 from vguard.shield.protocol.requests import ClientRequest, RequestKind, kind_of
 from vguard.shield.proxy import access
-from vguard.shield.streams.eligibility import ResumePlan, recipe_for, with_token_ids
+from vguard.shield.streams.eligibility import ResumePlan, plan_resume, with_token_ids
 
 
 def raw(fields):
@@ -178,7 +178,7 @@ ASK = {"stream": True, "messages": [{"role": "user", "content": [{"type": "text"
     ],
 )
 def test_what_a_continuation_would_change_is_named(fields):
-    assert recipe_for(CHAT, raw({**ASK, **fields}), ServerTraits()) == f"it uses `{next(iter(fields))}`"
+    assert plan_resume(CHAT, raw({**ASK, **fields}), ServerTraits()) == f"it uses `{next(iter(fields))}`"
 
 
 @pytest.mark.parametrize(
@@ -194,13 +194,13 @@ def test_what_a_continuation_would_change_is_named(fields):
     ],
 )
 def test_other_streams_that_are_not_continued(route, fields, traits, reason):
-    assert reason in recipe_for(route, raw(fields), traits)
+    assert reason in plan_resume(route, raw(fields), traits)
 
 
 def test_values_that_do_nothing_are_no_obstacle():
     idle = {"n": 1, "seed": None, "frequency_penalty": 0.0, "repetition_penalty": 1.0, "tools": [], "logprobs": False}
     assert isinstance(
-        recipe_for(CHAT, raw({**ASK, **idle, "response_format": {"type": "text"}}), ServerTraits()), ResumePlan
+        plan_resume(CHAT, raw({**ASK, **idle, "response_format": {"type": "text"}}), ServerTraits()), ResumePlan
     )
 
 
@@ -215,8 +215,8 @@ NAMES = ["prompt", "messages", "stop", "max_tokens", "min_tokens", "stream_optio
 @given(st.sampled_from([CHAT, COMPLETIONS, "/v1/responses"]), st.dictionaries(st.sampled_from(NAMES), JSON))
 def test_any_request_gets_a_judgement_and_keeps_its_meaning(route, fields):
     fields = {"stream": True, "messages": [], **fields}
-    job = ClientRequest(RequestKind.INFERENCE, route, raw(fields) + b"\n")
-    assert len(job.digest) == 64
-    assert job.replayable or route == "/v1/responses"
-    if isinstance(recipe_for(route, job.body, ServerTraits()), ResumePlan):
-        assert json.loads(with_token_ids(job.body)) == {**fields, "return_token_ids": True}
+    request = ClientRequest(RequestKind.INFERENCE, route, raw(fields) + b"\n")
+    assert len(request.digest) == 64
+    assert request.replayable or route == "/v1/responses"
+    if isinstance(plan_resume(route, request.body, ServerTraits()), ResumePlan):
+        assert json.loads(with_token_ids(request.body)) == {**fields, "return_token_ids": True}

@@ -14,7 +14,7 @@ from vguard.shield.proxy.quarantine import (
 )
 
 
-def job(name):
+def request(name):
     return ClientRequest(RequestKind.INFERENCE, COMPLETIONS, f'{{"prompt": "{name}"}}'.encode())
 
 
@@ -47,7 +47,7 @@ class Scenario:
 
 
 def after_a_crash(traceback="T"):
-    scenario, early, late = Scenario(), job("early"), job("late")
+    scenario, early, late = Scenario(), request("early"), request("late")
     scenario.admit(early)
     scenario.admit(late)
     assert scenario.crash(early, late, traceback=traceback) is None
@@ -56,7 +56,7 @@ def after_a_crash(traceback="T"):
 
 def test_suspects_go_one_at_a_time_latest_first_and_new_requests_last():
     scenario, early, late = after_a_crash()
-    new = job("new")
+    new = request("new")
     assert scenario.admit(new, early, late) == [late]
     assert scenario.admit(new, early) == []
     scenario.end(late)
@@ -73,9 +73,9 @@ def test_the_same_traceback_alone_is_blamed_for_both_crashes_and_frees_the_other
     assert late.digest in blame.detail
     assert f"{len(late.body)} bytes" in blame.detail
     assert "late" not in blame.detail
-    assert scenario.bans(job("late"))
+    assert scenario.bans(request("late"))
     assert not scenario.bans(early)
-    assert len(scenario.admit(early, job("new"))) == 2
+    assert len(scenario.admit(early, request("new"))) == 2
     scenario.now += 3600
     assert not scenario.bans(late)
 
@@ -98,7 +98,7 @@ def test_without_a_traceback_it_takes_a_second_crash_and_then_two_alone():
 
 
 def test_three_kills_under_one_client_convict_nobody():
-    scenario, only = Scenario(), job("only")
+    scenario, only = Scenario(), request("only")
     for _ in range(3):
         assert scenario.admit(only) == [only]
         assert scenario.crash(only, traceback=None) is None
@@ -109,14 +109,14 @@ def test_a_silent_crash_casts_suspicion_only_soon_after_a_replay():
         scenario, early, late = after_a_crash(traceback=None)
         scenario.end(*scenario.admit(early, late))
         scenario.now += later
-        others = scenario.admit(job("c"), job("d"))
+        others = scenario.admit(request("c"), request("d"))
         scenario.crash(*others, traceback=None)
         assert len(scenario.admit(*others)) == at_once
 
 
 def test_the_trial_lasts_sixty_seconds_in_all():
     scenario, early, late = after_a_crash()
-    new, began = job("new"), scenario.now
+    new, began = request("new"), scenario.now
     scenario.admit(early, late, new)
     scenario.now += 40
     scenario.end(late)
@@ -132,19 +132,19 @@ def test_the_trial_lasts_sixty_seconds_in_all():
 
 def test_a_retry_of_a_suspect_waits_until_it_can_run_alone():
     scenario, _, _ = after_a_crash()
-    (other,) = scenario.admit(job("other"))
+    (other,) = scenario.admit(request("other"))
     scenario.now += 100
-    retry = job("late")
+    retry = request("late")
     assert scenario.admit(retry) == []
     scenario.end(other)
-    assert scenario.admit(job("more"), retry) == [retry]
+    assert scenario.admit(request("more"), retry) == [retry]
     assert scenario.crash(retry).incident_ids == ("i1", "i2")
 
 
 def test_a_suspect_that_stays_away_is_forgotten():
     scenario, _, late = after_a_crash()
     scenario.now += SUSPECT_SECONDS
-    assert len(scenario.admit(late, job("new"))) == 2
+    assert len(scenario.admit(late, request("new"))) == 2
 
 
 def test_nobody_is_blamed_for_a_request_whose_client_has_just_left():
@@ -169,26 +169,26 @@ def test_an_engine_that_dies_of_every_request_is_not_excused_for_ever():
     scenario, blames = Scenario(), []
 
     def kill_twice(name):
-        scenario.crash(*scenario.admit(job(name)))
-        blames.append(scenario.crash(*scenario.admit(job(name))))
+        scenario.crash(*scenario.admit(request(name)))
+        blames.append(scenario.crash(*scenario.admit(request(name))))
 
     for number in range(MAX_BLAMED_IN_A_ROW + 1):
         kill_twice(number)
     assert [blame is not None for blame in blames] == [True] * MAX_BLAMED_IN_A_ROW + [False]
     assert not scenario.quarantine.banned
-    scenario.end(*scenario.admit(job("fine")))
+    scenario.end(*scenario.admit(request("fine")))
     kill_twice("again")
-    assert scenario.bans(job("again"))
+    assert scenario.bans(request("again"))
 
 
 def test_many_poisons_are_all_quarantined_but_only_a_few_are_excused_until_a_stable_period():
     scenario = Scenario()
 
     def is_excused(name):
-        scenario.end(*scenario.admit(job("fine")))
-        scenario.crash(*scenario.admit(job(name)))
-        blame = scenario.crash(*scenario.admit(job(name)))
-        assert scenario.bans(job(name))
+        scenario.end(*scenario.admit(request("fine")))
+        scenario.crash(*scenario.admit(request(name)))
+        blame = scenario.crash(*scenario.admit(request(name)))
+        assert scenario.bans(request(name))
         return bool(blame.incident_ids)
 
     assert [is_excused(number) for number in range(MAX_REFUNDS + 2)] == [True] * MAX_REFUNDS + [False] * 2
@@ -199,8 +199,8 @@ def test_many_poisons_are_all_quarantined_but_only_a_few_are_excused_until_a_sta
 @given(st.lists(st.sampled_from("abcdeP"), min_size=1, max_size=30), st.randoms())
 def test_poison_crashes_the_engine_at_most_twice_and_all_else_is_served(names, random):
     scenario, waiting, flying, served = Scenario(), [], [], 0
-    arrivals = [job(name) for name in names]
-    poison = job("P").digest
+    arrivals = [request(name) for name in names]
+    poison = request("P").digest
     for _ in range(2000):
         if arrivals and random.random() < 0.6:
             waiting.append(arrivals.pop())

@@ -12,7 +12,7 @@ from tests.standin import toy_model
 from vguard.releases.routes import CHAT, COMPLETIONS
 from vguard.shield.config import ServerTraits
 from vguard.shield.protocol.errors import DeathSign, ShieldError
-from vguard.shield.streams.eligibility import recipe_for
+from vguard.shield.streams.eligibility import plan_resume
 from vguard.shield.streams.stream import Stream
 
 USAGE = {"stream_options": {"include_usage": True}}
@@ -25,7 +25,7 @@ def request(chat=False, prompt="Hi", **fields):
 
 def stream_for(body, traits=ServerTraits()):  # noqa: B008
     raw = json.dumps(body).encode()
-    return Stream(recipe_for(CHAT if "messages" in body else COMPLETIONS, raw, traits), raw)
+    return Stream(plan_resume(CHAT if "messages" in body else COMPLETIONS, raw, traits), raw)
 
 
 def plan(stream, lookup=toy_model.lookup):

@@ -15,7 +15,7 @@ TIMEOUT = 5.0
 
 
 def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
-    # The certificate is for the public name, and who answers is settled by who holds the socket.
+    # The certificate is not verified: it is for the public name, and the probe goes to vLLM's local address.
     # No connection is kept, so that a probe never meets one that the server has just closed.
     transport = httpx.AsyncHTTPTransport(
         uds=endpoint.uds, verify=False, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
@@ -61,7 +61,7 @@ async def request_without_timeout(client: httpx.AsyncClient, method: str, path: 
 
 
 def errno_of(error: BaseException | None) -> int | None:
-    """What the kernel said, from under httpx's wrappers."""
+    """The errno of the OSError that httpx has wrapped, if any."""
     while error is not None:
         if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError):
             return error.errno

@@ -1,4 +1,4 @@
-"""Asks the engine for the smallest piece of real work, which is the only thing that a stuck one cannot give."""
+"""Asks the engine for one token. A stuck engine can pass /health, but it cannot do that."""
 
 import errno
 import io
@@ -32,7 +32,7 @@ class TokenProbe:
             name.encode(): value.encode(errors="surrogateescape")
             for name, value in {**_HEADERS, **({"Authorization": f"Bearer {key[0]}"} if key else {})}.items()
         }
-        self._route: str | None = None  # once one has worked
+        self._route: str | None = None  # the inference route that has answered before
         self._model: str | None = None
         self._absent: set[str] = set()
         self._loop_has_passed = False
@@ -43,7 +43,7 @@ class TokenProbe:
             # A request can crash a sleeping engine. These calls wait in the engine's queue, behind any call to sleep.
             if await self._says_asleep():
                 return ProbeAnswer(ProbeOutcome.ASLEEP)
-            # A checkpoint puts the engine to sleep even where the routes above do not exist.
+            # A checkpoint puts the engine to sleep even in a server without /is_sleeping.
             unseen_sleep = routes.IS_SLEEPING in self._absent and self._launch.switch("--enable-sleep-mode")
             if unseen_sleep and (answer := await self._health_generate(1)) and answer.outcome is ProbeOutcome.ASLEEP:
                 return answer

@@ -1,4 +1,4 @@
-"""vguard's own signals. Light to import, so that they are in hand before the rest of vguard is loaded."""
+"""vguard's own signals. Light to import, so that their handlers are set before the rest of vguard is loaded."""
 
 import os
 import signal

@@ -76,7 +76,7 @@ class GpuMonitor:
 
     def _record(self, xid: Xid) -> None:
         with self._lock:
-            # A storm of one code must not push out the Xid that began it.
+            # Repeats are kept once, so that a flood of one code cannot push an earlier Xid out of the queue.
             self._unexplained = deque((seen for seen in self._unexplained if seen[1] != xid), maxlen=256)
             self._unexplained.append((time.monotonic(), xid))
             if xid not in self._unannounced:

@@ -168,7 +168,7 @@ class XidListener:
                     nvml.nvmlDeviceRegisterEvents, device.board, nvml.nvmlEventTypeXidCriticalError, self._events
                 )
                 self._devices.append(device)
-        # A thread too, because the Xid that matters most comes while a reading is blocked.
+        # Also listen in a thread: the Xid of a failing GPU may come while the main thread is blocked in a reading.
         threading.Thread(target=self._listen, daemon=True).start()
 
     def drain(self) -> None:

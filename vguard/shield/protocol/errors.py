@@ -15,7 +15,7 @@ from vguard.shield.protocol.requests import parse_object
 
 
 class DeathSign(Enum):
-    """The value is how many seconds a healthy /health is doubted."""
+    """How strongly an answer suggests a death. The value is how many seconds /health must pass to rule one out."""
 
     FAINT = 0.0
     LIKELY = 1.0

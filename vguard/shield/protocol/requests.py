@@ -69,7 +69,7 @@ class ClientRequest:
         if fields is None:  # too large to look into: go by the names alone
             names = set(_STATEFUL.findall(self.body))
             return names == {b'"tools"'} and self.route != routes.RESPONSES
-        # A stored job, blocks that another server has handed over, a SageMaker session.
+        # These depend on state in the server: a stored job, blocks from another server, or a SageMaker session.
         if any(fields.get(name) for name in ("background", "kv_transfer_params", "ec_transfer_params", "requestType")):
             return False
         tools = fields.get("tools")
@@ -80,10 +80,10 @@ class ClientRequest:
     @cached_property
     def digest(self) -> str | None:
         """Equal for a request and its retries. Worked out only around a crash."""
-        if self.body is None or self.kind is not RequestKind.INFERENCE:  # nothing else is ever tried or refused
+        if self.body is None or self.kind is not RequestKind.INFERENCE:  # only inference can be quarantined
             return None
         content = self.body
-        if boundary := re.search(r'boundary="?([^";]+)', self._content_type):  # drawn anew for each try
+        if boundary := re.search(r'boundary="?([^";]+)', self._content_type):  # clients pick a new one for a retry
             content = content.replace(b"--" + boundary[1].encode(errors="surrogateescape"), b"--")
         elif (fields := parse_object(content)) is not None:
             essence = {name: value for name, value in fields.items() if name not in _INCIDENTAL}

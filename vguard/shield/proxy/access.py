@@ -58,7 +58,7 @@ def end_to_end(headers: Iterable[tuple[str, str]]) -> Headers:
 def forwarded(headers: Headers, peer: str | None, scheme: str, trusted: str) -> Headers:
     """Headers from which vLLM reads the address and scheme that it would have seen without the shield.
 
-    vLLM believes the shield and takes the first address, so a claim that it would have ignored must not stand there.
+    vLLM trusts the shield and takes the first address, so one that an untrusted client supplied must not come first.
     """
     kept, claims = [], []
     believed = _trusts(trusted, peer or "")

@@ -116,9 +116,7 @@ class Admission:
             return
         inference = [request for request in self._waiting if request.kind is RequestKind.INFERENCE]
         chosen = set(self.quarantine.admit(inference, time.monotonic()))
-        for request in [
-            request for request in self._waiting if request in chosen or request.kind is not RequestKind.INFERENCE
-        ]:
+        for request in [each for each in self._waiting if each in chosen or each.kind is not RequestKind.INFERENCE]:
             self.quarantine.note_bypass(request, time.monotonic())
             self._waiting.pop(request).set_result(upstream)
         self._time_trial()

@@ -18,7 +18,7 @@ from vguard.shield.proxy.admission import Admission
 from vguard.shield.proxy.client import Client, ClientGone, in_slices
 from vguard.shield.proxy.quarantine import RequestOutcome
 from vguard.shield.proxy.upstream import READ_BYTES, Upstream
-from vguard.shield.streams.eligibility import ResumePlan, recipe_for, with_token_ids
+from vguard.shield.streams.eligibility import ResumePlan, plan_resume, with_token_ids
 from vguard.shield.streams.stream import Stream
 from vguard.shield.streams.transcript import Transcript, UpstreamRequest
 
@@ -55,7 +55,7 @@ class Exchange:
             return await self.client.fail(failure)
 
     async def _try_once(self) -> web.StreamResponse | None:
-        job, upstream = await self._await_turn()
+        request, upstream = await self._await_turn()
         self._outcome = RequestOutcome.LEFT
         try:
             try:
@@ -63,7 +63,7 @@ class Exchange:
             except aiohttp.ClientConnectorError:
                 self._outcome = RequestOutcome.UNSENT
                 if not await self._admission.has_died(upstream, DeathSign.FAINT):
-                    await asyncio.sleep(0.25)  # its queue of connections is full
+                    await asyncio.sleep(0.25)  # vLLM lives, so its listen backlog is full
                 return None
             except CutByCrash:
                 self._outcome = RequestOutcome.CUT
@@ -79,11 +79,11 @@ class Exchange:
                     raise errors.hung_up() from None
                 self._broke = not died
             self._reached = True
-            return await self._after_cut(job)
+            return await self._after_cut(request)
         finally:
-            self._admission.leave(job, self._outcome)
+            self._admission.leave(request, self._outcome)
 
-    async def _after_cut(self, job: ClientRequest) -> web.StreamResponse | None:
+    async def _after_cut(self, request: ClientRequest) -> web.StreamResponse | None:
         """None if the request is to be sent again."""
         stream, response = self._stream, self.client.response
         if stream and stream.seen and response is not None:
@@ -93,7 +93,7 @@ class Exchange:
                 return response
             if reason := stream.obstacle():
                 raise errors.interrupted(reason)
-        elif not job.replayable or (response is not None and stream is None and not self._only_status):
+        elif not request.replayable or (response is not None and stream is None and not self._only_status):
             raise errors.outcome_unknown()
         else:
             self._stream, self._only_status = None, response is not None
@@ -105,20 +105,20 @@ class Exchange:
             self._check_place()  # before the body is read, so that a flood costs little
         if self._kind in (RequestKind.INFERENCE, RequestKind.LOOKUP) or admission.upstream is None:
             await client.keep_body()
-        job = self.job()
-        turn = admission.enter(job)
+        request = self.for_admission()
+        turn = admission.enter(request)
         try:
             if not turn.done():
                 await self._wait(turn)
         except BaseException:
-            admission.leave(job, RequestOutcome.UNSENT)
+            admission.leave(request, RequestOutcome.UNSENT)
             raise
         result = turn.result()
         if isinstance(result, ShieldError):
             raise result
-        return job, result
+        return request, result
 
-    def job(self) -> ClientRequest:
+    def for_admission(self) -> ClientRequest:
         client = self.client
         return ClientRequest(self._kind, client.route, client.body, client.request.headers.get("Content-Type", ""))
 
@@ -130,7 +130,7 @@ class Exchange:
 
     async def _wait(self, turn: "asyncio.Future[Upstream | ShieldError]") -> None:
         client = self.client
-        # A request that vLLM had accepted is not turned away for lack of a place.
+        # A request that vLLM had accepted is held even if the limit of held requests is reached.
         places = 0 if self._reached else 1
         if places:
             self._check_place()
@@ -161,17 +161,17 @@ class Exchange:
     async def send(self, upstream: Upstream) -> web.StreamResponse:
         """Sends the request once, and passes the answer on."""
         client, request = self.client, self.client.request
-        body, recipe = client.body, self._recipe(upstream)
+        body, plan = client.body, self._resume_plan(upstream)
         url = upstream.url(request.rel_url.raw_path, request.rel_url.raw_query_string)
         ask = None
         if self._stream and self._stream.transcript:
-            ask = await self._plan(upstream, self._stream.transcript)
+            ask = await self._continuation(upstream, self._stream.transcript)
             self._count("continued")
         elif self._reached:
             self._count("replayed")
         if ask:
             url, body = upstream.url(ask.path), json.dumps(ask.fields).encode()
-        elif body and isinstance(recipe, ResumePlan) and recipe.needs_ids_added:
+        elif body and isinstance(plan, ResumePlan) and plan.needs_ids_added:
             body = with_token_ids(body)
         # A large body may be answered half way. Older aiohttp then reuses a connection that still owes the rest.
         small = body is not None and len(body) <= READ_BYTES
@@ -185,22 +185,22 @@ class Exchange:
         try:
             events = answer.status == 200 and answer.content_type == "text/event-stream"
             if events and self._kind is RequestKind.INFERENCE and "Content-Encoding" not in answer.headers:
-                self._stream = self._stream or Stream(recipe, client.body or b"")
+                self._stream = self._stream or Stream(plan, client.body or b"")
                 return await self._pass_events(upstream, answer, self._stream)
             return await self._pass_body(upstream, answer)
         finally:
             answer.release()  # closes the connection if the answer is unfinished, which makes vLLM drop the request
 
-    def _recipe(self, upstream: Upstream) -> ResumePlan | str:
+    def _resume_plan(self, upstream: Upstream) -> ResumePlan | str:
         if self._kind is not RequestKind.INFERENCE or self.client.body is None:
             return "its request was too large to keep"
-        return recipe_for(self.client.route, self.client.body, upstream.traits)
+        return plan_resume(self.client.route, self.client.body, upstream.traits)
 
     def _headers(self, body: bytes) -> access.Headers:
         others = [(name, value) for name, value in self.client.headers if name.lower() != "content-length"]
         return [*others, ("Content-Length", str(len(body)))]
 
-    async def _plan(self, upstream: Upstream, transcript: Transcript) -> UpstreamRequest | None:
+    async def _continuation(self, upstream: Upstream, transcript: Transcript) -> UpstreamRequest | None:
         """Makes the lookups that continuing a stream needs, with the client's own headers and so its API key."""
         planner, reply = transcript.resume(), None
         while True:

@@ -37,7 +37,7 @@ class Upstream:
         self.gone = False  # the supervisor has reported this start's end
         self._address = address
         self.pooled = self._session(idle_seconds)
-        # On a reused connection, a break may mean that vLLM closed it first. Here it means that vLLM had the request.
+        # On a reused connection, a break may mean that vLLM closed it first. On a fresh one, vLLM had the request.
         self.fresh = self._session(0)
 
     def _session(self, idle_seconds: float) -> aiohttp.ClientSession:

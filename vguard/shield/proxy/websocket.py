@@ -20,7 +20,7 @@ def is_websocket(request: web.BaseRequest) -> bool:
 
 
 class WebSocketExchange(Exchange):
-    def job(self) -> ClientRequest:
+    def for_admission(self) -> ClientRequest:
         """Its messages may crash the engine, so no suspect runs beside it. Having no digest, it is never banned."""
         return ClientRequest(RequestKind.INFERENCE, self.client.route, None)
 

@@ -8,7 +8,7 @@ from vguard.releases.routes import CHAT, COMPLETIONS
 from vguard.shield.config import ServerTraits
 from vguard.shield.protocol.requests import MAX_PARSED, parse_object
 
-# They mean the same at /v1/completions, and do not care where the prompt ends and the output begins.
+# Fields copied to the continuation: they mean the same at /v1/completions, wherever the prompt ends.
 CARRIED = frozenset(
     {
         *("model", "stream", "stream_options", "stream_interval", "user", "priority", "cache_salt", "session_id"),
@@ -17,7 +17,7 @@ CARRIED = frozenset(
         *("skip_special_tokens", "spaces_between_special_tokens"),
     }
 )
-# They have done their work once the prompt is tokens, are worked out anew, or are ignored by vLLM.
+# Fields left out of it: they only shape the prompt, are calculated anew, or are ignored by vLLM.
 _SPENT = frozenset(
     {
         *("prompt", "messages", "max_tokens", "max_completion_tokens", "min_tokens", "return_token_ids"),
@@ -62,8 +62,8 @@ class ResumePlan:
         return 0 if self.include_stop else max(map(len, self.stops), default=1) - 1
 
 
-def recipe_for(route: str, body: bytes, traits: ServerTraits) -> ResumePlan | str:
-    """The recipe, or why this request's stream cannot be continued."""
+def plan_resume(route: str, body: bytes, traits: ServerTraits) -> ResumePlan | str:
+    """The plan, or why this request's stream cannot be continued."""
     if route not in (COMPLETIONS, CHAT):
         return "only completions and chat completions are continued"
     if len(body) > MAX_PARSED:

@@ -10,23 +10,23 @@ _MAX_PARTIAL = 32 * 2**20  # the first event may hold the ids of a million promp
 class Stream:
     """Passes whole events only, so that a cut never leaves the client with half of one."""
 
-    def __init__(self, recipe: ResumePlan | str, request: bytes) -> None:
-        self._recipe = recipe
-        self.transcript = Transcript(recipe, request) if isinstance(recipe, ResumePlan) else None
+    def __init__(self, plan: ResumePlan | str, request: bytes) -> None:
+        self._plan = plan
+        self.transcript = Transcript(plan, request) if isinstance(plan, ResumePlan) else None
         self.seen = False  # the client has had an event
         self.done = False
-        self.sign: DeathSign | None = None  # of a death; the event that gave it is held back, with all that follows
+        self.sign: DeathSign | None = None  # set by an event that suggests a death, which is then held back
         self._pending = bytearray()
-        self._wary = True
+        self._looks_for_death = True
 
     def feed(self, data: bytes) -> bytes:
-        """What the client is to get now. Raises Failure if a continuation has gone wrong."""
+        """What the client is to get now. Raises ShieldError if a continuation has gone wrong."""
         pending, start, out = self._pending, 0, []
         searched = max(len(pending) - 1, 0) if data else 0
         pending += data
         while self.sign is None and (end := pending.find(b"\n\n", max(start, searched)) + 2) > 1:
             event = bytes(pending[start:end])
-            if self._wary and (sign := sign_in_event(event)):
+            if self._looks_for_death and (sign := sign_in_event(event)):
                 self.sign = sign
                 break
             start = end
@@ -37,13 +37,13 @@ class Stream:
                 self.done, start = True, len(pending)
         del pending[:start]
         if len(pending) > _MAX_PARTIAL and self.sign is None:
-            self.transcript, self._recipe, self.seen = None, "one of its events is too large", True
+            self.transcript, self._plan, self.seen = None, "one of its events is too large", True
             out.append(self.rest())
         return b"".join(out)
 
     def release(self) -> bytes:
         """The engine lives, so the error was this request's own and the client is to get it."""
-        self.sign, self._wary = None, False
+        self.sign, self._looks_for_death = None, False
         return self.feed(b"")
 
     def rest(self) -> bytes:
@@ -55,8 +55,8 @@ class Stream:
     def cut(self) -> None:
         """The engine has died: what follows comes from another."""
         self._pending.clear()
-        self.sign, self._wary = None, True
+        self.sign, self._looks_for_death = None, True
 
     def obstacle(self) -> str | None:
         """Why the stream cannot go on after a cut."""
-        return self.transcript.obstacle() if self.transcript else str(self._recipe)
+        return self.transcript.obstacle() if self.transcript else str(self._plan)

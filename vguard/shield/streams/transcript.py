@@ -50,18 +50,18 @@ class _Piece:
 
 
 class Transcript:
-    def __init__(self, recipe: ResumePlan, request: bytes) -> None:
-        self._recipe = recipe
+    def __init__(self, plan: ResumePlan, request: bytes) -> None:
+        self._plan = plan
         self._request = request
         self._head: dict[str, Any] = {}  # id, created and model, as first sent
         self._prompt: array[int] = array("I")
         self._tokens: array[int] = array("I")
-        self._has_ids = recipe.traits.token_ids
+        self._has_ids = plan.traits.token_ids
         self._sent = bytearray()
         self._spoken = (0, 0)  # the counts of tokens between which text last appeared
         self._unplain: str | None = None
         self._finished = False
-        self._usage_due = recipe.wants_usage
+        self._usage_due = plan.wants_usage
         # Of the generation that follows a cut:
         self._kept: int | None = None  # output tokens in its prompt; None before any cut
         self._skip_text = ""
@@ -86,7 +86,7 @@ class Transcript:
             self._head = {name: chunk[name] for name in ("id", "object", "created", "model") if name in chunk}
         if piece:
             self._sent += piece.text.encode(errors="surrogatepass")
-        return event if self._recipe.wants_ids else _IDS.sub(b'token_ids":null', event)
+        return event if self._plan.wants_ids else _IDS.sub(b'token_ids":null', event)
 
     def _read(self, chunk: dict[str, Any]) -> _Piece | None:
         if not chunk["choices"]:
@@ -135,7 +135,7 @@ class Transcript:
             return self._unplain
         if self._finished:
             return "its usage was lost"
-        if self._sent and not self._by_ids and not self._recipe.greedy:
+        if self._sent and not self._by_ids and not self._plan.greedy:
             return "without token ids, only a stream at temperature 0 can be continued"
         return None
 
@@ -144,23 +144,23 @@ class Transcript:
 
         Returns the request that continues the stream. None means: the client's own request again.
         """
-        recipe, text = self._recipe, self._text
+        plan, text = self._plan, self._text
         fields = json.loads(self._request)
-        kept, unsent, limit = 0, "", recipe.max_tokens
+        kept, unsent, limit = 0, "", plan.max_tokens
         if text and self._by_ids and not self._skip_text:
             kept, unsent = yield from self._find_joint(text, fields.get("model"))
-        if kept and (limit is None or recipe.truncates):
+        if kept and (limit is None or plan.truncates):
             limit = _within_context(limit, len(self._prompt), (yield UpstreamRequest(routes.MODELS)))
         if limit is None or kept >= limit:
             kept, unsent = 0, ""
 
-        if recipe.wants_ids:
+        if plan.wants_ids:
             self._skip_ids = [*self._tokens[kept:], *self._skip_ids]
         del self._tokens[kept:]
         self._kept, self._unsent, self._spoken = kept, unsent, (max(kept - 1, 0), kept)
         self._skip_text = "" if kept else text
-        self._watching = bool(kept) and _begins_a_stop(text + unsent, recipe.stops)
-        self._recent = text[-max(map(len, recipe.stops), default=1) :]
+        self._watching = bool(kept) and _begins_a_stop(text + unsent, plan.stops)
+        self._recent = text[-max(map(len, plan.stops), default=1) :]
         if not kept or limit is None:
             return None
         request = {name: value for name, value in fields.items() if name in CARRIED and value is not None}
@@ -169,14 +169,14 @@ class Transcript:
         # The request's zeros override a server's default penalties, and must go on doing so.
         request |= {name: fields[name] for name in fields if name.endswith("_penalty") and fields[name] is not None}
         request |= {"prompt": [*self._prompt, *self._tokens], "max_tokens": limit - kept, "return_token_ids": True}
-        if recipe.min_tokens > kept:
-            request["min_tokens"] = recipe.min_tokens - kept
+        if plan.min_tokens > kept:
+            request["min_tokens"] = plan.min_tokens - kept
         return UpstreamRequest(COMPLETIONS, request)
 
     def _find_joint(self, text: str, model: Any) -> Generator[UpstreamRequest, Any, tuple[int, str]]:
         """How many tokens to keep, and the part of their text that was not sent. No tokens if that is in doubt."""
         before, after = self._spoken
-        in_step = not self._recipe.held_back and not (self._recipe.chat and self._recipe.traits.tool_parser)
+        in_step = not self._plan.held_back and not (self._plan.chat and self._plan.traits.tool_parser)
         if in_step and after == before + 1:  # a token that gives text completes its characters
             return after, ""
 
@@ -197,7 +197,7 @@ class Transcript:
                 return count, ""
             context = yield from decode(0)
             known = (context or "") + text
-            if context is not None and whole.startswith(known) and len(whole) - len(known) <= self._recipe.held_back:
+            if context is not None and whole.startswith(known) and len(whole) - len(known) <= self._plan.held_back:
                 return count, whole[len(known) :]
             break
         return 0, ""
@@ -211,19 +211,19 @@ class Transcript:
         searched = len(self._unsent)
         self._unsent += piece.text
         stopped = self._watching and self._find_stop(piece, searched)
-        keep = self._recipe.held_back if self._watching and not piece.finish else 0
+        keep = self._plan.held_back if self._watching and not piece.finish else 0
         cut = max(len(self._unsent) - keep, 0)
         text, self._unsent = self._unsent[:cut], self._unsent[cut:]
         self._sent += text.encode(errors="surrogatepass")
         if self._watching:
-            self._recent = (self._recent + text)[-max(map(len, self._recipe.stops)) :]
-        if not (text or piece.finish or (piece.ids and self._recipe.wants_ids)):
+            self._recent = (self._recent + text)[-max(map(len, self._plan.stops)) :]
+        if not (text or piece.finish or (piece.ids and self._plan.wants_ids)):
             return b""
         choice = {name: value for name, value in chunk["choices"][0].items() if name not in ("text", "delta")}
-        choice |= {"finish_reason": piece.finish, "token_ids": piece.ids if self._recipe.wants_ids else None}
+        choice |= {"finish_reason": piece.finish, "token_ids": piece.ids if self._plan.wants_ids else None}
         if piece.finish:
             choice["stop_reason"] = piece.stop_reason
-        if self._recipe.chat:
+        if self._plan.chat:
             choice["delta"] = {"content": text}
             choice.pop("prompt_token_ids", None)
         else:
@@ -244,15 +244,15 @@ class Transcript:
 
     def _find_stop(self, piece: _Piece, searched: int) -> bool:
         """As vLLM does it: of the stop strings that end in new text, the one that ends first."""
-        if len(self._tokens) <= self._recipe.min_tokens:
+        if len(self._tokens) <= self._plan.min_tokens:
             return False
         text, offset = self._recent + self._unsent, len(self._recent)
-        found = [(text.find(stop, max(offset + searched + 1 - len(stop), 0)), stop) for stop in self._recipe.stops]
+        found = [(text.find(stop, max(offset + searched + 1 - len(stop), 0)), stop) for stop in self._plan.stops]
         found = [(index, stop) for index, stop in found if index >= 0]
         if not found:
             return False
         index, stop = min(found, key=lambda match: match[0] + len(match[1]))
-        self._unsent = text[offset : index + len(stop) if self._recipe.include_stop else index]
+        self._unsent = text[offset : index + len(stop) if self._plan.include_stop else index]
         piece.finish, piece.stop_reason, self._finished = "stop", stop, True
         return True
 
