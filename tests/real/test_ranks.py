@@ -13,7 +13,7 @@ pytestmark = pytest.mark.real
 # On a network of its own. A socket in repair mode closes without a packet, as if its machine had rebooted.
 LOSE_POWER = """
 import asyncio, socket, subprocess, sys
-from vguard.supervisor.rank_watch import outlive_leader
+from vguard.watchers.ranks import outlive_leader
 
 async def main():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
