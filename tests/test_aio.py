@@ -1,4 +1,4 @@
-"""A job that was cancelled ends, and in silence."""
+"""A job that was cancelled ends, and in silence. One that fails may be begun anew."""
 
 import asyncio
 import contextlib
@@ -30,3 +30,24 @@ def test_a_job_that_loses_its_cancellation_still_ends(then, said):
 
     assert asyncio.run(run())
     assert said == []
+
+
+@pytest.mark.parametrize(("again", "expected"), [(True, [1, 4, 16, 64, 256, 1024, 3600, 3600]), (False, [])])
+def test_a_failing_job_is_begun_anew_after_growing_pauses_only_if_asked(again, expected, said, monkeypatch):
+    pauses = []
+
+    async def pause(seconds):
+        pauses.append(seconds)
+
+    async def job():
+        if len(pauses) < 8:
+            raise RuntimeError("no")
+
+    async def run():
+        BackgroundJobs().start("watching", job, again=again)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+
+    monkeypatch.setattr(asyncio, "sleep", pause)
+    asyncio.run(run())
+    assert pauses == expected
+    assert len(said) == (8 if again else 1)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from tenacity import AsyncRetrying, retry_if_result, wait_exponential
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -58,15 +60,17 @@ class BackgroundJobs:
             _cancel(self._tasks.pop())
 
     async def _run(self, name: str, job: Callable[[], Coroutine[Any, Any, None]], again: bool) -> None:
-        pause = 1.0
-        while True:
-            try:
-                return await job()
-            except Exception as error:
-                if asyncio.current_task() not in self._tasks:  # cancelled, and what it worked on is gone
-                    return None
+        retrying = AsyncRetrying(
+            retry=retry_if_result(lambda failed: failed and again), wait=wait_exponential(exp_base=4, max=3600)
+        )
+        await retrying(self._fails, name, job)
+
+    async def _fails(self, name: str, job: Callable[[], Coroutine[Any, Any, None]]) -> bool:
+        """Runs the job once, and logs its failure. The failure of a cancelled job does not count."""
+        try:
+            await job()
+        except Exception as error:
+            if asyncio.current_task() in self._tasks:
                 log.warning(f"{name} failed, which does not stop vLLM: {error!r}")
-            if not again:
-                return None
-            await asyncio.sleep(pause)
-            pause = min(4 * pause, 3600)
+                return True
+        return False

@@ -143,7 +143,7 @@ def _resume(settings: Settings, saved: History | None, base: Launch) -> History:
 
 def _reporters(settings: Settings, name: str) -> list[Reporter]:
     reporters: list[Reporter] = [SystemdReporter(os.environ, settings.start_timeout), TerminationLog()]
-    # Imported only if asked for: asyncio servers, httpx and tenacity would delay each launch.
+    # Imported only if asked for: asyncio servers and httpx would delay each launch.
     if settings.admin:
         from vguard.report.admin import AdminServer
 

@@ -11,6 +11,8 @@ import time
 from collections.abc import Set
 from functools import partial
 
+from tenacity import retry, retry_if_exception, wait_fixed
+
 from vguard.aio import in_thread
 from vguard.cluster.rank_links import read_links
 from vguard.core.samples import RankLink
@@ -91,14 +93,12 @@ async def outlive_leader(host: str, port: int, count: int = KEEPALIVE_COUNT, sec
     for ever. This one is silent too, but has TCP keepalive: the rebooted machine answers that with a reset.
     """
     leader = f"the leading rank at {host}"
+    connect = retry(retry=retry_if_exception(_may_connect_later), wait=wait_fixed(seconds))(asyncio.open_connection)
     while True:
         try:
-            reader, writer = await asyncio.open_connection(host, port)
+            reader, writer = await connect(host, port)
         except ConnectionRefusedError:
             return f"{leader} no longer listens on port {port}"
-        except OSError:
-            await asyncio.sleep(seconds)
-            continue
         try:
             connection = writer.get_extra_info("socket")
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -116,6 +116,10 @@ async def outlive_leader(host: str, port: int, count: int = KEEPALIVE_COUNT, sec
             writer.close()
         # A proxy may close a connection that is only idle. The next attempt tells.
         await asyncio.sleep(INTERVAL)
+
+
+def _may_connect_later(error: BaseException) -> bool:
+    return isinstance(error, OSError) and not isinstance(error, ConnectionRefusedError)
 
 
 def _leader_store(rendezvous: Rendezvous, links: list[RankLink]) -> RankLink | None:

@@ -5,6 +5,7 @@ import ssl
 from typing import Any
 
 import httpx
+from tenacity import AsyncRetrying, retry_if_exception
 
 from vguard.core.launch import Endpoint
 from vguard.core.samples import Health
@@ -52,12 +53,12 @@ def _nobody_listens(error: BaseException | None) -> bool:
 
 async def request_without_timeout(client: httpx.AsyncClient, method: str, path: str, **content: Any) -> httpx.Response:
     """With no time limit, not even the kernel's on connecting: clients soon fill the backlog of a frozen server."""
-    while True:
-        try:
-            return await client.request(method, path, timeout=None, **content)
-        except httpx.ConnectError as error:
-            if errno_of(error) != errno.ETIMEDOUT:
-                raise
+    retrying = AsyncRetrying(retry=retry_if_exception(_kernel_gave_up_connecting))
+    return await retrying(client.request, method, path, timeout=None, **content)
+
+
+def _kernel_gave_up_connecting(error: BaseException) -> bool:
+    return isinstance(error, httpx.ConnectError) and errno_of(error) == errno.ETIMEDOUT
 
 
 def errno_of(error: BaseException | None) -> int | None:

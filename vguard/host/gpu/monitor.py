@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
+
 from vguard.core.gpu import Gpu, Xid
 from vguard.core.launch import Launch
 from vguard.core.samples import GpuReading
@@ -118,12 +120,11 @@ class GpuMonitor:
 
     def _with_timeout(self, ask: Callable[[float], T]) -> T:
         # The timeout is split in two, so that a pause of vguard itself, which uses up one wait, is not blamed on NVML.
-        for _ in range(2):
-            try:
-                return ask(self._timeout / 2)
-            except NvmlBlocked as error:
-                reason = str(error)
-        self._note_trouble(reason)
+        twice = Retrying(retry=retry_if_exception_type(NvmlBlocked), stop=stop_after_attempt(2), reraise=True)
+        try:
+            return twice(ask, self._timeout / 2)
+        except NvmlBlocked as error:
+            self._note_trouble(str(error))
         return ask(_BLOCKED_READER_TIMEOUT)
 
     def _note_trouble(self, reason: str) -> None:
