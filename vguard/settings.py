@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from vguard.core.exits import Refusal
 from vguard.core.version import parse_version
+from vguard.releases.known import NEWEST
 
 FILE_VARIABLE = "VGUARD_SETTINGS"
 
@@ -99,7 +100,7 @@ def _name(text: str) -> str:
 
 def _version(text: str) -> str:
     if parse_version(text) is None:
-        raise ValueError(f"{_shown(text)} is not a version. Write it like 0.11.2.")
+        raise ValueError(f"{_shown(text)} is not a version. Write it like {NEWEST}.")
     return text
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vguard.core.failure import Cause, Hint, LoggedFigures
+from vguard.releases.features import LARGE_MM_ITEM_HANGS
 
 
 class CauseText(NamedTuple):
@@ -69,7 +70,7 @@ CAUSES = {
     Cause.HANG: CauseText(
         "The engine is running and makes no progress.",
         "Restart it; `py-spy dump` on the engine and the workers first shows where they are stuck. With a multimodal "
-        "model on vLLM 0.15 or older, raise --max-num-batched-tokens to --max-model-len.",
+        f"model before vLLM {LARGE_MM_ITEM_HANGS.until}, raise --max-num-batched-tokens to --max-model-len.",
     ),
     Cause.MULTIMODAL_MISMATCH: CauseText(
         "Images, audio or video do not fit the places kept for them.",

@@ -7,6 +7,7 @@ from vguard.core.failure import Cause, Diagnosis, Evidence, Hint, HostEvidence
 from vguard.core.text import size
 from vguard.diagnosis.advice import advice_for, advice_from
 from vguard.diagnosis.verdict import Verdict
+from vguard.releases.features import LARGE_MM_ITEM_HANGS
 
 _SHM_FULL = 2**20
 _SHM_ROOMY = 2**30  # the dying processes free their queues, so less than this may have been nothing a moment before
@@ -14,7 +15,7 @@ _KERNEL_FAULTS = (13, 31, 43)
 _CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
 _AFTER_A_HANG = (
     "If it recurs, read the process states in the incident; with py-spy installed it also holds their stacks. With a "
-    "multimodal model on vLLM 0.15 or older, raise --max-num-batched-tokens to --max-model-len."
+    f"multimodal model before vLLM {LARGE_MM_ITEM_HANGS.until}, raise --max-num-batched-tokens to --max-model-len."
 )
 # A broken GPU explains most errors, but not these.
 _NOT_THE_GPU = (

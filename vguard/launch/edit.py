@@ -117,7 +117,7 @@ def can_change(launch: Launch, flag: str, value: Value) -> bool:
     shape = find_flag(launch.version, flag)
     if launch.opaque or shape is None:
         return False
-    if launch.given(flag) is None and not is_safe_to_add(launch.version, flag, shape):
+    if launch.given(flag) is None and not is_safe_to_add(launch.version, flag):
         return False
     before = reread(launch, arguments(launch))
     after = reread(launch, arguments(launch.with_changes([Change(flag, None, value, "")])))

@@ -86,7 +86,7 @@ def estimate(launch: Launch, facts: Facts, tensor: int | None = None) -> Fit:
     cache = Range(fixed, fixed) if fixed else min((gpu.kv_cache for gpu in gpus), key=lambda r: r.high, default=None)
     tokens = None
     if cache and per_token and not launch.get("--num-gpu-blocks-override"):
-        # A model with no layer of full attention has no most; the length is as good a ceiling as any.
+        # A model with no layer of full attention has no upper bound, so the length stands in for one.
         most = cache.high // per_token.low if per_token.low else cache.high and (length(launch, facts) or 0)
         least = max(0, cache.low) // per_token.high
         tokens = Range(least, max(least, most))

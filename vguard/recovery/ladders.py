@@ -127,6 +127,6 @@ def _suspects(s: Situation) -> list[Remedy]:
     if s.failure.cause is Cause.MULTIMODAL_MISMATCH:
         return [*pointed, NO_MM_CACHE]
     if s.failure.cause is Cause.CUDA_FAULT:
-        # A CUDA error surfaces at some later call, so its traceback clears nothing.
+        # A CUDA error surfaces at some later call, so its traceback rules out no suspect.
         return [*pointed, NO_SPECULATION, NO_ASYNC, EAGER]
     return pointed

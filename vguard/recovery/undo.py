@@ -1,4 +1,4 @@
-"""Taking back a step that broke the start. What is taken back is barred, so it is not tried again."""
+"""Taking back a remedy that broke the start. What is taken back is barred, so it is not tried again."""
 
 from dataclasses import replace
 

@@ -55,13 +55,12 @@ def _batch_for_gpu(launch: Launch, gpu: Gpu | None) -> tuple[int, int]:
     if not features.LARGE_GPU_IS_TOLD_BY_MEMORY.holds_for(version):
         large = "h100" in name or "h200" in name
     else:
-        left_out = (features.A100_GETS_SMALL_BATCHES.holds_for(version) and "a100" in name) or (
-            features.GB10_GETS_SMALL_BATCHES.holds_for(version) and "gb10" in name
-        )
-        large = total >= 70 * _GIB and not left_out
-    return (
-        (8192, 1024) if large else (2048, 256 if features.SMALL_GPUS_RUN_FEWER_SEQUENCES.holds_for(version) else 1024)
-    )
+        small_a100 = "a100" in name and features.A100_GETS_SMALL_BATCHES.holds_for(version)
+        small_gb10 = "gb10" in name and features.GB10_GETS_SMALL_BATCHES.holds_for(version)
+        large = total >= 70 * _GIB and not (small_a100 or small_gb10)
+    if large:
+        return 8192, 1024
+    return 2048, 256 if features.SMALL_GPUS_RUN_FEWER_SEQUENCES.holds_for(version) else 1024
 
 
 def extensible_kv_cache(launch: Launch) -> bool:
@@ -117,9 +116,8 @@ def backend(launch: Launch, gpu_count: int | None) -> Backend | None:
         return next((name for name in _BACKENDS if name == given), None)
     version = launch.version
     workers = world_size(launch)
-    engines = (
-        _count(launch, "--data-parallel-size") if features.BACKEND_CHOICE_COUNTS_ALL_ENGINES.holds_for(version) else 1
-    )
+    counts_all = features.BACKEND_CHOICE_COUNTS_ALL_ENGINES.holds_for(version)
+    engines = _count(launch, "--data-parallel-size") if counts_all else 1
     if workers * engines == 1:
         return "uni"
     if _count(launch, "--nnodes") > 1:
@@ -146,9 +144,9 @@ def uses_compiled_graph(launch: Launch, gpu_count: int | None) -> bool:
     message_queues = launch.integer("VLLM_USE_RAY_V2_EXECUTOR_BACKEND")
     if not features.RAY_MESSAGE_QUEUES.holds_for(version):
         return True
-    return (
-        not features.RAY_MESSAGE_QUEUES_BY_DEFAULT.holds_for(version) if message_queues is None else not message_queues
-    )
+    if message_queues is None:
+        return not features.RAY_MESSAGE_QUEUES_BY_DEFAULT.holds_for(version)
+    return not message_queues
 
 
 def ray_timeouts(launch: Launch) -> dict[str, int | None]:
@@ -162,12 +160,8 @@ def ray_timeouts(launch: Launch) -> dict[str, int | None]:
 
 def step_timeout(launch: Launch) -> float:
     """How long vLLM, or Ray for it, waits for one step. Where there is no limit, the later default of 300 s."""
-    version = launch.version
-    seconds = (
-        launch.integer("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS")
-        if features.STEP_TIMEOUT_VARIABLE.holds_for(version)
-        else None
-    )
+    has_variable = features.STEP_TIMEOUT_VARIABLE.holds_for(launch.version)
+    seconds = launch.integer("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS") if has_variable else None
     # With no count of GPUs, an old release that was not told its executor may yet pick Ray.
     if uses_compiled_graph(launch, None) or (backend(launch, None) is None and launch.get(RAY_GET_TIMEOUT)):
         seconds = ray_timeouts(launch)[RAY_GET_TIMEOUT]

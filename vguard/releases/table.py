@@ -135,9 +135,9 @@ def has_flag(version: Version | None, flag: str) -> bool:
     return find_flag(version, flag) is not None
 
 
-def is_safe_to_add(version: Version | None, name: str, flag: Flag) -> bool:
+def is_safe_to_add(version: Version | None, name: str) -> bool:
     """A flag that vLLM lacks stops it. So where vLLM may be of any age, only one that all releases have is safe."""
     if version is not None and (is_known(version) or is_too_new(version)):
         return True
-    oldest = find_flag(OLDEST, name)
-    return oldest is not None and has_flag(NEWEST, name) and oldest.is_switch == flag.is_switch
+    oldest, newest = find_flag(OLDEST, name), find_flag(NEWEST, name)
+    return oldest is not None and newest is not None and oldest.is_switch == newest.is_switch

@@ -1,5 +1,7 @@
 """Rules on the size of a batch."""
 
+from typing import NamedTuple
+
 from vguard.core.facts import Facts, ModelFacts
 from vguard.core.launch import Launch
 from vguard.preflight.rule import Findings, degree, failure, length, note, rule, warning
@@ -7,6 +9,14 @@ from vguard.releases import defaults, features
 from vguard.releases.known import is_known
 
 TOKENS, SEQUENCES = "--max-num-batched-tokens", "--max-num-seqs"
+
+
+class ChunkingOff(NamedTuple):
+    """Chunked prefill is off, or may be."""
+
+    why: str
+    sure: bool
+    undo: str = ""  # how to switch it on, as the end of the remedy's sentence
 
 
 @rule(
@@ -45,7 +55,7 @@ def batched_tokens(launch: Launch, facts: Facts) -> Findings:
         model.multimodal
         and features.LARGE_MM_ITEM_HANGS.holds_for(launch.version)
         and _takes_media(launch)
-        and not (off and off[1])
+        and not (off and off.sure)
     ):
         yield warning(
             f"{below} on a multimodal model. On this vLLM, an image or video that is larger than a batch can hang "
@@ -57,30 +67,28 @@ def batched_tokens(launch: Launch, facts: Facts) -> Findings:
         yield note(f"{below}. That is harmless: longer prompts are prefilled in chunks.", "No change is needed.")
 
 
-def _chunking_off(launch: Launch, facts: Facts, longest: int) -> tuple[str, bool, str] | None:
-    """Why chunked prefill is or may be off, whether that is sure, and how the remedy goes on to switch it on."""
+def _chunking_off(launch: Launch, facts: Facts, longest: int) -> ChunkingOff | None:
+    """None if chunked prefill is on."""
     model = facts.model or ModelFacts()
     asked = launch.switch("--enable-chunked-prefill")
     version = launch.version
     if model.encoder == "with-decoder":
-        return (
-            "It always is for an encoder-decoder model",
-            model.shape_certain and features.V1_CAN_RUN_UNCHUNKED.holds_for(version),
-            "",
-        )
+        sure = model.shape_certain and features.V1_CAN_RUN_UNCHUNKED.holds_for(version)
+        return ChunkingOff("It always is for an encoder-decoder model", sure)
     if asked:
         return None
     undo = ", or use --enable-chunked-prefill"
     if asked is False and (features.V1_CAN_RUN_UNCHUNKED.holds_for(version) or not is_known(launch.version)):
-        return "The arguments switch it off", True, ", or remove --no-enable-chunked-prefill"
+        return ChunkingOff("The arguments switch it off", True, ", or remove --no-enable-chunked-prefill")
     if model.encoder == "only":
-        return "It is off by default for an encoder model", False, ""
+        return ChunkingOff("It is off by default for an encoder model", False)
     if not features.V0_ENGINE.holds_for(version) or not (asked is False or longest <= 32768 or model.multimodal):
         return None
     if defaults.runs_v0(launch):
-        return "It is off on the V0 engine, which VLLM_USE_V1=0 selects", asked is False or longest <= 32768, undo
+        sure = asked is False or longest <= 32768
+        return ChunkingOff("It is off on the V0 engine, which VLLM_USE_V1=0 selects", sure, undo)
     if launch.integer("VLLM_USE_V1") is None and _may_fall_back(launch, facts):
-        return "This launch may fall back to the V0 engine, where it is off", False, undo
+        return ChunkingOff("This launch may fall back to the V0 engine, where it is off", False, undo)
     return None  # V1 overrides the switch
 
 
