@@ -102,3 +102,32 @@ def test_a_damaged_file_is_either_unreadable_or_usable(data):
         except codec.UnreadableFile:
             continue
         assert use(value)
+
+
+def test_text_and_json_values_survive_unchanged():
+    like_a_change = {"name": "n", "from": 1, "to": [2, {"\udcff": None}], "reason": "r"}
+    values = ["caf\udce9", True, 1, 1.0, 10**25, None, [like_a_change], like_a_change]
+    changes = tuple(replace(CUT, old=value, new=value) for value in values)
+    incident = replace(INCIDENT, summary="\ud800 \udcff", details=("\udc80",), changes=changes)
+    data = codec.dump(incident_document(incident))
+    read = codec.build(Incident, codec.parse(data))
+    assert read == incident
+    assert codec.dump(incident_document(read)) == data
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        ({"cause": "hunter2"}, "has a bad value for cause"),
+        ({"cause": "a` - at `$.hunter2`"}, "has a bad value for cause"),
+        ({"phase": "hunter2\udcff"}, "has a bad value( for phase)?"),
+        ({"hunter2\udcff": 1, "time": None}, "has a bad value( for time)?"),
+        ({"time": "1"}, "has a bad value for time"),
+        ({"details": ["a", 1]}, "has a bad value for details"),
+        ({"evidence": [{"line": True, "text": "hunter2"}]}, "has a bad value for line"),
+        ({"changes": [{"name": "hunter2", "to": 1, "reason": ""}]}, "lacks from"),
+    ],
+)
+def test_a_damaged_file_is_described_without_its_content(damage, complaint):
+    with pytest.raises(codec.UnreadableFile, match=f"^{complaint}$"):
+        codec.build(Incident, incident_document(INCIDENT) | damage)

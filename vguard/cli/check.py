@@ -1,13 +1,11 @@
-"""`vguard check`: preflight alone."""
+"""`vguard check`: run the preflight rules without starting vLLM."""
 
-import json
-import os
-import shutil
 import sys
 from dataclasses import replace
 
 import click
 
+from vguard.cli.output import show, show_json, wrap_width
 from vguard.cli.passthrough import VerbatimCommand
 from vguard.cli.prepare import prepare_serve
 from vguard.cli.views.check import check_document, check_text
@@ -43,12 +41,7 @@ def command(ctx: click.Context, words: tuple[str, ...]) -> None:
     ]
     fit = summarize(launch, facts)
     if as_json:
-        click.echo(json.dumps(check_document(launch, findings, fit, scrub), indent=2))
+        show_json(check_document(launch, findings, fit, scrub))
     else:
-        terminal = sys.stdout is not None and sys.stdout.isatty()
-        colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-        width = min(shutil.get_terminal_size().columns, 120) if terminal else None
-        text = check_text(launch, findings, fit, scrub, width)
-        encoding = getattr(sys.stdout, "encoding", None) or "ascii"
-        click.echo(text.encode(encoding, "backslashreplace").decode(encoding), color=colour)
+        show(check_text(launch, findings, fit, scrub, wrap_width()))
     sys.exit(HOPELESS if any(finding.severity == "error" for finding in findings) else OK)

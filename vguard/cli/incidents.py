@@ -1,12 +1,12 @@
 """`vguard incidents`: the failures that an instance has recorded."""
 
-import json
 import logging
 from pathlib import Path
 
 import click
 
-from vguard.cli.instances import choose, show
+from vguard.cli.instances import choose
+from vguard.cli.output import show, show_json
 from vguard.cli.views.incidents import incident_markdown, incident_table
 from vguard.core.documents import SCHEMA, incident_document
 from vguard.core.exits import Refusal
@@ -31,9 +31,12 @@ def command(settings: Settings, as_json: bool, wanted: str | None) -> None:
     records = _load(folder)
     if wanted is not None:
         incident = _pick(records, wanted, folder)
-        show(json.dumps(incident_document(incident), indent=2) if as_json else incident_markdown(incident))
+        if as_json:
+            show_json(incident_document(incident))
+        else:
+            show(incident_markdown(incident))
     elif as_json:
-        show(json.dumps({"schema": SCHEMA, "incidents": [incident_document(each) for each in records]}, indent=2))
+        show_json({"schema": SCHEMA, "incidents": [incident_document(each) for each in records]})
     else:
         show(incident_table(records, folder))
 

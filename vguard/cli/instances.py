@@ -1,15 +1,10 @@
-"""Choosing the instance that `status`, `incidents`, `restart` and `reset` are about, and printing for them."""
+"""Choosing the instance that `status`, `incidents`, `restart` and `reset` are about."""
 
 import os
-import sys
 from collections.abc import Iterable
-from datetime import datetime
 from pathlib import Path
 
-import click
-
 from vguard.core.exits import USAGE, Refusal
-from vguard.core.text import printable
 from vguard.settings import Settings
 from vguard.store import discovery, paths
 from vguard.store.discovery import Instance
@@ -38,7 +33,7 @@ def choose(settings: Settings, *, to_change: bool = False) -> Instance:
         found = discovery.find(roots, settings.name, os.environ)
     if not found:
         raise NoInstance(settings.name, roots, discovery.find(roots, None, os.environ) if settings.name else [])
-    # Ended instances pile up, and should not make a name necessary for the one that runs.
+    # Prefer running instances, so that folders left by ended ones do not force the user to give --name.
     candidates = [instance for instance in found if instance.running] or found
     if len(candidates) == 1:
         return candidates[0]
@@ -59,27 +54,3 @@ def _listing(instances: Iterable[Instance]) -> str:
         return instance.folder.name if "@" in instance.folder.name else instance.summary.name
 
     return ", ".join(f"{name(each)} ({each.summary.state}, in {each.folder.parent})" for each in instances)
-
-
-def local_time(epoch: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
-    try:
-        return datetime.fromtimestamp(epoch).astimezone().strftime(form)
-    except (OverflowError, OSError, ValueError):
-        return "unknown"
-
-
-def table(rows: list[list[str]]) -> list[str]:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))] if rows else []
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-
-
-def wants_colour() -> bool:
-    terminal = sys.stdout is not None and sys.stdout.isatty()
-    return terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def show(text: str) -> None:
-    """On stdout, whatever its encoding."""
-    encoding = getattr(sys.stdout, "encoding", None) or "ascii"
-    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), color=wants_colour())

@@ -40,6 +40,7 @@ def settings_from(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Setti
 
 
 def _rule_ids() -> Collection[str]:
+    # Imported here because the rules are slow to load, and only --skip-check and its completion need them.
     from vguard.preflight.run import rule_ids
 
     return list(rule_ids())

@@ -1,4 +1,4 @@
-"""Handing a command line to vLLM unread."""
+"""Handing a command line to vLLM unchanged."""
 
 import os
 import signal
@@ -8,9 +8,11 @@ from typing import NoReturn
 import click
 from click.shell_completion import CompletionItem
 
+from vguard.cli.completion import complete_vllm_word
 from vguard.cli.prepare import original_environment
 from vguard.core.exits import NOT_FOUND, Refusal
 from vguard.launch.install import find_vllm
+from vguard.report.systemd import hand_over
 from vguard.settings import Settings
 
 
@@ -22,15 +24,12 @@ class VerbatimCommand(click.Command):
         return []
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        from vguard.cli.completion import complete_vllm_word
-
         return complete_vllm_word(ctx, incomplete)
 
 
 def become(settings: Settings, command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Replaces this process with `command`."""
     if settings.mode == "off":
-        from vguard.report.systemd import hand_over
-
         hand_over(env)
     # Python ignores these two, and an ignored signal would survive the exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

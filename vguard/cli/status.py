@@ -1,13 +1,13 @@
 """`vguard status`: how an instance is doing."""
 
-import json
 import logging
 import sys
 import time
 
 import click
 
-from vguard.cli.instances import NoInstance, choose, show
+from vguard.cli.instances import NoInstance, choose
+from vguard.cli.output import show, show_json
 from vguard.cli.views.status import status_text
 from vguard.core.exits import NOT_SERVING, OK
 from vguard.settings import Settings
@@ -30,10 +30,10 @@ def command(settings: Settings, as_json: bool) -> None:
     except NoInstance as nothing:
         log.warning(str(nothing))
         if as_json:
-            show(json.dumps(blank_document(settings.name or "", "stopped", str(nothing)) | {"folder": None}, indent=2))
+            show_json(blank_document(settings.name or "", "stopped", str(nothing)) | {"folder": None})
         sys.exit(NOT_SERVING)
     if as_json:
-        show(json.dumps(instance.document | {"folder": str(instance.folder)}, indent=2))
+        show_json(instance.document | {"folder": str(instance.folder)})
     else:
         show(status_text(instance, time.time()))
     sys.exit(OK if instance.summary.state == "serving" else NOT_SERVING)

@@ -12,10 +12,7 @@ from vguard.core.status import Incident, Status
 
 SCHEMA = 1
 Document = dict[str, Any]
-
-
-def json_key(kind: type, field: str) -> str:
-    return {"old": "from", "new": "to"}.get(field, field) if kind is Change else field
+CHANGE_KEYS = {"old": "from", "new": "to"}  # the fields of Change that have another name in JSON
 
 
 def plain(value: Any) -> Any:
@@ -23,7 +20,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     if is_dataclass(value) and not isinstance(value, type):
-        return {json_key(type(value), field.name): plain(getattr(value, field.name)) for field in fields(value)}
+        keys = CHANGE_KEYS if isinstance(value, Change) else {}
+        return {keys.get(field.name, field.name): plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

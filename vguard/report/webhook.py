@@ -16,7 +16,7 @@ import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential
 
 from vguard import __version__
-from vguard.core.documents import incident_document
+from vguard.core.documents import SCHEMA, incident_document
 from vguard.core.status import Notice
 from vguard.core.text import printable
 from vguard.report.reporter import Reporter
@@ -106,7 +106,7 @@ class Webhook(Reporter):
 
 def webhook_body(notice: Notice, name: str, host: str, now: float) -> dict[str, Any]:
     return {
-        "schema": 1,
+        "schema": SCHEMA,
         "event": notice.kind,
         "name": name,
         "host": host,

@@ -2,13 +2,12 @@
 
 import json
 import math
-from dataclasses import MISSING, fields, is_dataclass
-from enum import Enum
-from functools import cache
-from types import UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+import re
+from typing import Any, TypeVar, cast
 
-from vguard.core.documents import Document, json_key
+import msgspec
+
+from vguard.core.documents import CHANGE_KEYS, Document
 
 # Adding a field with a default needs no new number: readers skip the fields that they do not know.
 FORMAT = 1
@@ -17,10 +16,11 @@ T = TypeVar("T")
 
 
 class UnreadableFile(Exception):
-    """Completes "the file ..."."""
+    """Its message continues the words "the file", and never quotes the file's content."""
 
 
 def dump(document: Document) -> bytes:
+    # The json module, here and in `parse`, because msgspec's JSON refuses lone surrogates.
     return json.dumps({"format": FORMAT, **document}, indent=1).encode() + b"\n"
 
 
@@ -51,56 +51,29 @@ def _bounded(text: str) -> int:
 
 def build(kind: type[T], document: Document) -> T:
     """The dataclass that `documents.plain` made `document` from."""
-    return cast(T, _convert(kind, document, kind.__name__.lower()))
+    try:
+        return msgspec.convert(_with_change_fields(document), kind)
+    except msgspec.ValidationError as error:
+        raise UnreadableFile(_complaint(str(error))) from None
+    except (UnicodeError, RecursionError):  # a lone surrogate where a fixed word belongs, or extreme nesting
+        raise UnreadableFile("has a bad value") from None
 
 
-@cache
-def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)
-
-
-def _convert(kind: Any, value: Any, where: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind is Any:
+def _with_change_fields(value: Any) -> Any:
+    """Gives each stored Change the field names of its class. msgspec cannot rename the fields of a dataclass."""
+    if isinstance(value, list):
+        return [_with_change_fields(item) for item in value]
+    if not isinstance(value, dict):
         return value
-    if origin in (Union, UnionType):
-        for option in arguments:
-            try:
-                return _convert(option, value, where)
-            except UnreadableFile:
-                continue
-    elif origin is Literal:
-        if value in arguments:
-            return value
-    elif origin is tuple:
-        if isinstance(value, list):
-            kinds = [arguments[0]] * len(value) if arguments[-1] is ... else arguments
-            if len(kinds) == len(value):
-                return tuple(_convert(part, item, where) for part, item in zip(kinds, value, strict=True))
-    elif origin is dict:
-        if isinstance(value, dict):
-            return {key: _convert(arguments[1], item, where) for key, item in value.items()}
-    elif origin is list:
-        if isinstance(value, list):
-            return [_convert(arguments[0], item, where) for item in value]
-    elif is_dataclass(kind):
-        if isinstance(value, dict):
-            return _record(kind, value)
-    elif issubclass(kind, Enum):
-        for member in kind:
-            if member.value == value:
-                return member
-    elif type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise UnreadableFile(f"has a bad value for {where}")
+    if "name" in value and not value.keys().isdisjoint(CHANGE_KEYS.values()):
+        return value | {field: value[key] for field, key in CHANGE_KEYS.items() if key in value}
+    return {key: _with_change_fields(item) for key, item in value.items()}
 
 
-def _record(kind: Any, document: Document) -> Any:
-    values = {}
-    for field in fields(kind):
-        key = json_key(kind, field.name)
-        if key in document:
-            values[field.name] = _convert(_hints(kind)[field.name], document[key], key)
-        elif field.default is MISSING and field.default_factory is MISSING:
-            raise UnreadableFile(f"lacks {key}")
-    return kind(**values)
+def _complaint(message: str) -> str:
+    """Names only the field. msgspec's `message` may quote the value, which may be a secret."""
+    if missing := re.match(r"Object missing required field `(\w+)`", message):
+        return f"lacks {CHANGE_KEYS.get(missing[1], missing[1])}"
+    if path := re.search(r"\.(\w+)(?:\[[\d.]+\])*`\Z", message):  # it ends like "at `$.steps[0].hints[1]`"
+        return f"has a bad value for {CHANGE_KEYS.get(path[1], path[1])}"
+    return "has a bad value"

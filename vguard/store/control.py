@@ -38,7 +38,7 @@ class ControlDeclined(Exception):
 
 async def serve_control(store: "InstanceStore", handler: Handler) -> None:
     """Runs until cancelled. `handler` runs on the loop, and returns a line for the person who asked."""
-    import asyncio  # slow to import, and `vguard status` does without it
+    import asyncio  # this and vguard.aio are slow to import, and `vguard status` needs neither
 
     from vguard.aio import in_thread
 
@@ -81,14 +81,14 @@ def _reply(word: bytes, user: int, store: "InstanceStore", handler: Handler) -> 
 
 
 def _listen(folder: Path) -> tuple[socket.socket, tuple[int, int] | None]:
-    """A bound socket, and the identity of its file if it has one."""
+    """A bound socket, and the identity of its file if it has one. It has none if it is an abstract socket."""
     path = folder / paths.CONTROL
     listener = socket.socket(socket.AF_UNIX)
     try:
         with _short_path(folder) as address:
             path.unlink(missing_ok=True)
             listener.bind(address)
-            path.chmod(0o600)  # before it listens
+            path.chmod(0o600)  # safe after bind, since nobody can connect until it listens
         return listener, _identity(path)
     except OSError:
         listener.close()
@@ -124,7 +124,7 @@ def _short_path(folder: Path) -> Iterator[str]:
 
 
 def _abstract_name(folder: Path) -> str:
-    """For a folder that is read-only, or whose file system has no sockets."""
+    """The address to use if the folder is read-only, or its file system has no sockets."""
     return "\0vguard/" + hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
 
 

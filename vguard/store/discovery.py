@@ -110,7 +110,7 @@ def look(folder: Path) -> Instance:
         saved, current, trouble = None, False, f"its status cannot be read ({files.describe(error)})"
     if saved and current:
         return _instance(folder, True, saved)
-    if live := control.live_status(folder):  # its disk is full or read-only
+    if live := control.live_status(folder):  # it runs, but cannot write its status file
         with contextlib.suppress(codec.UnreadableFile):
             return _instance(folder, True, live)
     if saved is None:
@@ -132,7 +132,7 @@ def _instance(folder: Path, running: bool, document: Document) -> Instance:
 
 
 def _read_status(folder: Path) -> tuple[Document, bool]:
-    """The status, and whether the vguard that wrote it still stands by it."""
+    """The status, and whether it is current: the vguard that wrote it keeps it locked while it is."""
     path = folder / paths.STATUS
     while True:
         descriptor = files.open_regular(path)
@@ -149,13 +149,13 @@ def _read_status(folder: Path) -> tuple[Document, bool]:
 
 
 def reset_history(folder: Path, reset: Callable[[History], History]) -> History:
-    """For an instance that is not running. Returns the old history. Raises lock.Held or OSError."""
-    descriptor = lock.take(folder, sign=False)
+    """For an instance that is not running. Returns the old history. Raises lock.LockHeld or OSError."""
+    descriptor = lock.take(folder, record_holder=False)
     try:
         try:
             old = codec.build(History, codec.parse(files.read(folder / paths.HISTORY)))
         except (FileNotFoundError, codec.UnreadableFile):
-            old = History()  # vguard would not use it either
+            old = History()  # a start would ignore this file too
         else:
             files.write(folder / paths.HISTORY, codec.dump(plain(reset(old))))
         with contextlib.suppress(FileNotFoundError, codec.UnreadableFile):

@@ -17,7 +17,7 @@ def describe(error: Exception) -> str:
 
 
 def open_regular(path: Path, flags: int = os.O_RDONLY) -> int:
-    """Neither follows a link nor blocks on a pipe that stands where the file should."""
+    """Opens only a regular file: a symbolic link is not followed, and a named pipe does not block."""
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -55,13 +55,13 @@ def write(path: Path, data: bytes, mode: int = 0o600) -> None:
 def write_and_hold(path: Path, data: bytes, mode: int) -> int:
     """Replace `path` with a file that stays locked until the returned descriptor is closed.
 
-    It is not synced: what it says holds only for as long as the writer lives.
+    It is not synced to disk, since its content matters only while the writer runs.
     """
     return _replace(path, data, mode, held=True)
 
 
 def _replace(path: Path, data: bytes, mode: int, *, held: bool) -> int:
-    # Not a Path: those intern their parts, and a stream of new names makes Python copy that table ever again.
+    # A str, because Path interns its parts: a new name at each write would make Python keep resizing that table.
     draft = os.path.join(path.parent, f"{_DRAFT}{os.urandom(6).hex()}")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
@@ -101,7 +101,7 @@ def set_aside(path: Path) -> Path:
 
 
 def remove_drafts(folder: Path) -> None:
-    """What a killed writer left. Only the holder of the instance's lock may call this."""
+    """Removes the half-written files of a killed vguard. Only the holder of the instance's lock may call this."""
     with contextlib.suppress(OSError):
         for draft in folder.glob(f"{_DRAFT}*"):
             draft.unlink()

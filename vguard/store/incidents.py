@@ -21,7 +21,7 @@ def save(folder: Path, incident: Incident) -> None:
     records.mkdir(mode=0o700, exist_ok=True)
     path = records / f"{paths.file_name(incident.id)}.json"
     files.write(path, _bounded(incident))
-    # Only now, so that a write that fails costs no earlier record. The new one stays even if the clock went back.
+    # Prune after the write, so that a failed write loses no record. The new one stays even if the clock went back.
     for old in [other for other in _paths(records) if other != path][: 1 - KEPT]:
         with contextlib.suppress(OSError):
             old.unlink()

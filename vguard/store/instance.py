@@ -24,7 +24,7 @@ class InstanceStore:
         self.document: Document | None = None  # the latest status, whether or not it could be written
         self._name = name
         self._warned: set[str] = set()
-        self._trusted = True
+        self._trusted = True  # False if another user could have written the folder, so it is neither read nor written
         self._lock: int | None = None
         self._status: int | None = None  # held locked, which is how readers know that it is current
         self._unsaved_history: History | None = None
@@ -63,12 +63,12 @@ class InstanceStore:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            self._once("history", f"cannot read {path} ({files.describe(error)}); starting without saved remedies")
+            self._warn_once("history", f"cannot read {path} ({files.describe(error)}); starting without saved remedies")
         except codec.UnreadableFile as error:
             kept = ""
             with contextlib.suppress(OSError):
                 kept = f" (kept as {files.set_aside(path).name})"
-            self._once("history", f"{path} {error}{kept}; starting without saved remedies")
+            self._warn_once("history", f"{path} {error}{kept}; starting without saved remedies")
         return None
 
     def save_history(self, history: History) -> None:
@@ -85,7 +85,7 @@ class InstanceStore:
         """Oldest first."""
 
         def skipped(path: Path, why: str) -> None:
-            self._once("incidents", f"cannot read {path} ({why}); skipped")
+            self._warn_once("incidents", f"cannot read {path} ({why}); skipped")
 
         found = dict(self._unsaved_incidents)
         try:
@@ -148,20 +148,22 @@ class InstanceStore:
         except OSError as error:
             if not os.access(self.folder / paths.LOCK, os.W_OK):
                 raise
-            self._once("lock", f"cannot lock {self.folder} ({files.describe(error)}); a second vguard is not refused")
+            self._warn_once(
+                "lock", f"cannot lock {self.folder} ({files.describe(error)}); a second vguard is not refused"
+            )
             self._lock = os.open(self.folder / paths.LOCK, os.O_RDONLY)
             return
         files.remove_drafts(self.folder)
         files.remove_drafts(self.folder / paths.INCIDENTS)
 
     def _cannot_write(self, error: Exception) -> None:
-        self._once(
+        self._warn_once(
             "write",
             f"cannot write to the state folder {self.folder} ({files.describe(error)}); vLLM is not affected, but "
             "remedies and incidents are lost when vguard exits. Repair the folder, or name another with --state-dir",
         )
 
-    def _once(self, topic: str, message: str) -> None:
+    def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning(message)

@@ -3,15 +3,12 @@
 import contextlib
 import fcntl
 import os
-import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vguard.core.documents import plain
 from vguard.store import codec, files, paths
-
-_TRIES = 20
-_PAUSE = 0.025
 
 
 @dataclass(frozen=True)
@@ -23,19 +20,23 @@ class LockHolder:
 class LockHeld(Exception):
     def __init__(self, holder: LockHolder | None) -> None:
         super().__init__("another vguard holds it")
-        self.holder = holder  # None if it could not write its name
+        self.holder = holder  # None if the holder could not write its host and PID
 
 
-def take(folder: Path, *, sign: bool = True) -> int:
-    """The descriptor that holds the lock. Raises Held, or OSError where no lock can be had."""
+def take(folder: Path, *, record_holder: bool = True) -> int:
+    """The descriptor that holds the lock. Raises LockHeld, or OSError if the file cannot be opened or locked."""
     descriptor = _open(folder / paths.LOCK)
     try:
         _acquire(descriptor)
+    except BlockingIOError:
+        holder = _holder(descriptor)
+        os.close(descriptor)
+        raise LockHeld(holder) from None
     except BaseException:
         os.close(descriptor)
         raise
     with contextlib.suppress(OSError):
-        if sign:
+        if record_holder:
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, codec.dump(plain(LockHolder(paths.this_host(), os.getpid()))), 0)
         elif os.geteuid() == 0:  # `sudo vguard reset` may have made the file, and its owner must be able to open it
@@ -55,22 +56,27 @@ def _open(path: Path) -> int:
 
 
 def _acquire(descriptor: int) -> None:
-    # `vguard reset` holds the lock for a moment, and a new holder needs a moment to write its name.
-    for _ in range(_TRIES):
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            time.sleep(_PAUSE)
+    """Tries for half a second: `vguard reset` holds the lock briefly, and a new holder needs time to write its PID."""
+    flock = partial(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     try:
-        holder = codec.build(LockHolder, codec.parse(files.read_open(descriptor)))
+        flock()
+    except BlockingIOError:
+        # Imported here because it would slow every launch, and the lock is nearly always free.
+        from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
+        busy = retry_if_exception_type(BlockingIOError)
+        Retrying(retry=busy, stop=stop_after_delay(0.5), wait=wait_fixed(0.025), reraise=True)(flock)
+
+
+def _holder(descriptor: int) -> LockHolder | None:
+    try:
+        return codec.build(LockHolder, codec.parse(files.read_open(descriptor)))
     except (OSError, codec.UnreadableFile):
-        holder = None
-    raise LockHeld(holder)
+        return None
 
 
 def is_held(folder: Path) -> bool:
-    """False also for a user who may not look."""
+    """Also False if this user may not open the lock file."""
     try:
         descriptor = files.open_regular(folder / paths.LOCK)
     except (OSError, codec.UnreadableFile):

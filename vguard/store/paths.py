@@ -32,7 +32,10 @@ def temporary_root(environ: Mapping[str, str]) -> Path:
 
 
 def is_private(folder: Path) -> bool:
-    """Anyone can make a name under /tmp first, and saved settings go onto vLLM's command line."""
+    """Whether only this user can write to `folder`.
+
+    Another user could create it under /tmp first, and the settings saved in it go onto vLLM's command line.
+    """
     try:
         found = folder.lstat()
     except OSError:

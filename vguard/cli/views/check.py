@@ -9,6 +9,8 @@ from typing import Any
 import click
 
 from vguard.checkpoint.location import model_name
+from vguard.cli.output import table
+from vguard.core.documents import SCHEMA, Document
 from vguard.core.finding import Finding
 from vguard.core.launch import Launch
 from vguard.core.text import printable, size
@@ -26,15 +28,15 @@ _SHOWN = (
 _INDENT = " " * 9
 
 
-def check_document(launch: Launch, findings: Sequence[Finding], fit: Fit | None, scrub: Scrub) -> dict[str, Any]:
+def check_document(launch: Launch, findings: Sequence[Finding], fit: Fit | None, scrub: Scrub) -> Document:
     def shown(key: str) -> Any:
         value = launch.given("--" + key.replace("_", "-"))
         if isinstance(value, float) and not math.isfinite(value):
-            return None  # JSON has no spelling for it
+            return None  # JSON has no NaN or infinity
         return scrub(value) if isinstance(value, str) else value
 
     return {
-        "schema": 1,
+        "schema": SCHEMA,
         "vllm_version": str(launch.version) if launch.version else None,
         "launch": {key: shown(key) for key in _SHOWN},
         "findings": [
@@ -44,7 +46,7 @@ def check_document(launch: Launch, findings: Sequence[Finding], fit: Fit | None,
     }
 
 
-def _fit_document(fit: Fit) -> dict[str, Any]:
+def _fit_document(fit: Fit) -> Document:
     return {
         "weights_bytes": fit.weights,
         "kv_bytes_per_token": fit.kv_per_token,
@@ -93,11 +95,10 @@ def _table(fit: Fit) -> Iterator[str]:
         gpu = each.gpu
         sizes = ("?" if value is None else size(value) for value in (gpu.total, gpu.free, each.budget, fit.weights))
         total, free, budget, weights = sizes
-        rows.append((str(gpu.index), printable(gpu.name), total, free, budget, weights, _span(each.kv_cache, _gib)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for number, row in enumerate(rows):
-        cells = (cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        yield click.style("  ".join(cells), bold=True) if number == 0 else "  ".join(cells)
+        rows.append((str(gpu.index), gpu.name, total, free, budget, weights, _span(each.kv_cache, _gib)))
+    header, *body = table(rows, align=["left"] * 2 + ["right"] * 5)
+    yield click.style(header, bold=True)
+    yield from body
 
 
 def _figures(fit: Fit) -> Iterator[str]:

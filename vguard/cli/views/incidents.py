@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from vguard.cli.instances import local_time, table
+from vguard.cli.output import local_time, table
 from vguard.core.gpu import Gpu
 from vguard.core.launch import show_value
 from vguard.core.status import Incident
@@ -48,9 +48,12 @@ def incident_markdown(incident: Incident) -> str:
         "\n".join(f"- **{title}:** {_text(value)}" for title, value in facts.items()),
         *_section("Evidence", _literal(evidence)),
         *_section("Details", _literal(incident.details)),
-        *_section("GPUs", _grid(["GPU", "Name", "Memory", "Busy", "Temperature", "Faults"], map(_gpu, incident.gpus))),
+        *_section(
+            "GPUs",
+            _markdown_table(["GPU", "Name", "Memory", "Busy", "Temperature", "Faults"], map(_gpu, incident.gpus)),
+        ),
         *_section("Advice", _text(incident.advice)),
-        *_section("Changes", _grid(["Setting", "From", "To", "Reason"], changes)),
+        *_section("Changes", _markdown_table(["Setting", "From", "To", "Reason"], changes)),
     ]
     if incident.command:
         lead = "To make the change permanent, start with this" if incident.changes else "Nothing was changed"
@@ -63,7 +66,7 @@ def _section(title: str, body: str) -> list[str]:
 
 
 def _literal(lines: Iterable[str]) -> str:
-    """An indented block: unlike a fence, nothing in it can close it."""
+    """An indented code block. A fenced one could be closed by backticks in the log."""
     return "\n".join(f"    {printable(line.expandtabs(4))}" for text in lines for line in text.split("\n") if text)
 
 
@@ -78,9 +81,9 @@ def _code(text: str) -> str:
     return _text(text) if re.search("[`|]", text) or not text else f"`{printable(text)}`"
 
 
-def _grid(header: list[str], rows: Iterable[list[str]]) -> str:
-    body = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([f"| {' | '.join(header)} |", "|" + "---|" * len(header), *body]) if body else ""
+def _markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
+    body = list(rows)
+    return "\n".join(table([header, *body], markdown=True)) if body else ""
 
 
 def _gpu(gpu: Gpu) -> list[str]:

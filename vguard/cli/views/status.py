@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from vguard.cli.instances import local_time, table
+from vguard.cli.output import local_time, table
 from vguard.core.launch import show_value
 from vguard.core.text import duration, printable, size
 from vguard.store.discovery import GpuLine, Instance, StatusSummary
