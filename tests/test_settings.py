@@ -90,14 +90,26 @@ def test_skip_check_may_be_repeated(load):
         CLEAN.replace("max-", "max_").replace("stop-", "STOP_"),
         CLEAN.replace("3", '"3"').replace("10", "'10 s'").replace("observe", "Observe"),
         CLEAN.replace("[shm-size]", "\n  - shm-size") + "webhook:\nname: ~\n",
-        CLEAN.replace(" ", "\u00a0"),
         CLEAN.replace(": ", ":\t"),
         CLEAN.encode("utf-16"),
-        ("# caf\u00e9\n" + CLEAN).encode("cp1252"),
     ],
 )
 def test_files_as_people_save_them(load, file):
     assert load(file=file) == Settings(max_restarts=3, stop_timeout=10, mode="observe", skip_check={"shm-size"})
+
+
+@pytest.mark.parametrize(
+    ("file", "said"),
+    [
+        (CLEAN.replace(" ", "\u00a0"), "s.yaml:1: not valid YAML: it has a no-break space"),
+        ((CLEAN + "# caf\u00e9\n").encode("cp1252"), r"s.yaml:\d: this line is not UTF-8 .save the file as UTF-8"),
+        (CLEAN.encode("utf-32"), "save it as plain text in UTF-8"),
+        (CLEAN.encode("utf-16-le"), "save it as plain text in UTF-8"),
+    ],
+)
+def test_a_file_in_another_form_is_refused_with_the_fix(load, file, said):
+    with pytest.raises(Refusal, match=said):
+        load(file=file)
 
 
 @pytest.mark.parametrize("file", ["", "\ufeff", "# nothing\r\n", "---\n", "{}"])

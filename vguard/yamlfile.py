@@ -1,6 +1,5 @@
 """Reads a YAML file of `key: value` entries, with their lines, in bounded time and memory."""
 
-import codecs
 import os
 import re
 import stat
@@ -49,19 +48,15 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: str, *, ours: bool = False) -> YamlDocument:
     """A file that is not `ours` is read as strictly as PyYAML does, and never from a pipe, which we would drain."""
-    text, encoding = _decode(_read(path, pipe_ok=ours))
-    if ours:
-        # No-break spaces come with text pasted from a web page. PyYAML rejects a tab even where YAML allows it.
-        text = re.sub(r"(?<=\S)[ \t]+", lambda gap: gap[0].replace("\t", " "), text.replace("\u00a0", " "))
+    text, encoding = _decode(path, _read(path, pipe_ok=ours))
+    if ours:  # PyYAML rejects a tab even where YAML allows it
+        text = re.sub(r"(?<=\S)[ \t]+", lambda gap: gap[0].replace("\t", " "), text)
     try:
         return _parse(path, text, encoding)
     except (OverflowError, RecursionError):
         raise YamlBeyondLimits(f"{path} has too many entries, levels or aliases to be a file of options") from None
     except yaml.MarkedYAMLError as error:
         raise YamlError(_explain(path, text, error)) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise YamlError(f"{path}:{line}: not valid YAML: it holds binary data or a control character") from None
 
 
 def _read(path: str, pipe_ok: bool) -> bytes:
@@ -78,13 +73,17 @@ def _read(path: str, pipe_ok: bool) -> bytes:
     return data
 
 
-def _decode(data: bytes) -> tuple[str, str]:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace"), "UTF-16"
+def _decode(path: str, data: bytes) -> tuple[str, str]:
+    """The text and its encoding. PyYAML reads UTF-8, and UTF-16 with a byte-order mark."""
     try:
-        return data.decode("utf-8-sig"), "UTF-8"
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace"), "Windows-1252"
+        reader = yaml.reader.Reader(data)
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        if error.encoding == "utf-8" and b"\0" not in data:  # vLLM reads it if the locale has this 8-bit encoding
+            raise YamlBeyondLimits(f"{path}:{line}: this line is not UTF-8 (save the file as UTF-8)") from None
+        problem = "it holds binary data or a control character; save it as plain text in UTF-8"
+        raise YamlError(f"{path}:{line}: not valid YAML: {problem}") from None
+    return reader.prefix(len(data)).rstrip("\0"), "UTF-8" if reader.encoding == "utf-8" else "UTF-16"
 
 
 def _parse(path: str, text: str, encoding: str) -> YamlDocument:
@@ -93,6 +92,8 @@ def _parse(path: str, text: str, encoding: str) -> YamlDocument:
     if root is None or root.tag.endswith(":null"):
         return YamlDocument((), encoding, empty=True)
     if not isinstance(root, yaml.MappingNode):
+        if message := _no_break_space(path, text):
+            raise YamlError(message)
         raise YamlError(f"{path}:{root.start_mark.line + 1}: expected `key: value` lines, with a space after the colon")
     _expanded_size(root, {})
     loader.flatten_mapping(root)
@@ -131,11 +132,19 @@ def _explain(path: str, text: str, error: yaml.MarkedYAMLError) -> str:
     problem = error.problem or "it cannot be parsed"
     if mark and text[mark.index : mark.index + 1] == "\t":
         problem = "it has a tab; use spaces"
-    elif gap := re.search(r"^ *\u00a0|:\u00a0", text, re.MULTILINE):
-        line = text.count("\n", 0, gap.start()) + 1
-        where, problem = f"{path}:{line}", "it has a no-break space, as text from a web page does; retype it"
+    elif message := _no_break_space(path, text):
+        return message
     elif "alias" in problem or "tag" in problem:  # PyYAML would quote the value
         problem = "a value starts with * or !; put it in quotes"
     elif "another document" in problem:
         problem = "a second document starts here; keep one"
     return f"{where}: not valid YAML: {problem}"
+
+
+def _no_break_space(path: str, text: str) -> str | None:
+    """The message for a no-break space that stands where YAML needs a plain one, if there is any."""
+    gap = re.search(r"^[ -]*\u00a0|:\u00a0", text, re.MULTILINE)
+    if gap is None:
+        return None
+    line = text.count("\n", 0, gap.start()) + 1
+    return f"{path}:{line}: not valid YAML: it has a no-break space, as text from a web page does; retype it"

@@ -4,8 +4,10 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 
 import pytest
+from xopen import xopen
 
 from tests.diagnosis.logs import OOM, SERVING, STARTING, as_bytes, crash, failed_start, traffic
 from tests.support import console_lines
@@ -39,6 +41,22 @@ def test_packing_and_encoding_are_undone(tmp_path, packing):
     assert read(tmp_path, PACKINGS[packing]) == LOG
 
 
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_packing_and_encoding_are_undone_in_a_pipe(packing):
+    reader, writer = os.pipe()
+    os.write(writer, PACKINGS[packing])
+    os.close(writer)
+    with open(reader):
+        assert b"".join(read_log(f"/dev/fd/{reader}")) == LOG
+
+
+@pytest.mark.parametrize("name", ["log.zst", "log", "log.gz"])
+def test_zstd_is_read_whatever_the_file_is_called(tmp_path, name):
+    with xopen(tmp_path / name, "wb", threads=0, format="zst") as file:
+        file.write(LOG)
+    assert b"".join(read_log(str(tmp_path / name))) == LOG
+
+
 def test_a_cut_off_archive_is_read_as_far_as_it_goes(tmp_path):
     warnings = []
     assert read(tmp_path, gzip.compress(LOG + as_bytes(traffic(3000)))[:-2000], warnings).startswith(LOG)
@@ -53,8 +71,9 @@ def test_the_hole_that_rotation_leaves_is_no_obstacle(tmp_path):
     ("data", "words"),
     [
         (b"\x1f\x8b\x08junk", "cannot unpack"),
-        (b"\x28\xb5\x2f\xfd....", "zstdcat"),
+        (b"\x28\xb5\x2f\xfd....", "cannot unpack"),
         (b"PK\x03\x04....", "unzip -p"),
+        (b"vllm.log".ljust(257, b"\0") + b"ustar", "tar -xOf"),
         (bytes(range(256)) * 20, "is not text"),
     ],
 )
