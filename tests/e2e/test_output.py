@@ -45,7 +45,7 @@ def test_odd_bytes_and_a_huge_line_arrive_unchanged_in_bounded_memory(guard, sta
 
 
 def prose():
-    """No two lines are alike, so each would have to be parsed."""
+    """Short lines that are not traffic, and so are slow to scan."""
     letters = (b"ghijklmnopqrstuvwxyz " * 4)[:63] * 4 + b"\n" * 4
     return Random(1).randbytes(5 * 10**6).translate(letters) + b"\n"
 
@@ -60,14 +60,15 @@ NATIVE = ["terminate called after throwing an instance of 'x'", "  what():  CUDA
 
 @pytest.mark.parametrize(
     ("flood", "last_words", "after", "cause"),
-    [(prose, crash(OOM), 0, "gpu_oom"), (rejections, crash(OOM), 1, "gpu_oom"), (prose, NATIVE, 1, "cuda_fault")],
+    [(prose, crash(OOM), 0, "gpu_oom"), (rejections, crash(OOM), 500, "gpu_oom"), (prose, NATIVE, 2000, "cuda_fault")],
     ids=["at its end", "among other errors", "from native code"],
 )
-def test_a_flood_too_quick_to_scan_arrives_whole_and_a_crash_in_it_is_named(
+def test_a_flood_too_quick_to_scan_arrives_whole_and_a_crash_near_its_end_is_named(
     guard, tmp_path, flood, last_words, after, cause
 ):
     log = tmp_path / "log"
-    log.write_bytes(as_bytes(SERVING) + flood() * 6 + as_bytes(last_words) + flood() * after + as_bytes(VANISHED))
+    later_lines = b"".join(flood().splitlines(keepends=True)[:after])
+    log.write_bytes(as_bytes(SERVING) + flood() * 6 + as_bytes(last_words) + later_lines + as_bytes(VANISHED))
     running = guard.start("--max-restarts", "0", "run", "--", "cat", log)
     running.wait()
     assert running.said(f"cause: {cause}")

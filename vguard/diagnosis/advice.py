@@ -138,7 +138,7 @@ def advice_for(cause: Cause) -> str:
 
 
 def advice_from(cause: Cause, hints: frozenset[Hint], figures: LoggedFigures) -> str:
-    """The cause's advice, aimed by what the log showed."""
+    """The advice for the cause, made specific by the log's hints and figures."""
     for (aimed_cause, hint), advice in _AIMED.items():
         if aimed_cause is cause and hint in hints:
             return advice

@@ -8,8 +8,9 @@ from vguard.diagnosis import markers
 from vguard.diagnosis.lines import LogLine
 from vguard.diagnosis.signature import Signature, first_match
 from vguard.diagnosis.signatures import BARE, SIGNATURES
+from vguard.diagnosis.signs_of_life import SignsOfLife
 
-# Whose error it is. `fatal` is the engine's too, and ended its process.
+# Whose error it is. `fatal` is an error of the engine that ended its process.
 Scope = Literal["harmless", "request", "other", "engine", "fatal"]
 
 _TRACEBACK = re.compile(r"(?:\+ Exception Group )?Traceback \(most recent call last\):$")
@@ -50,12 +51,12 @@ class LoggedError:
     frames: list[str] = field(default_factory=list)  # as `path:function`, outermost first
     clues: list[ErrorLine] = field(default_factory=list)
     doubted: bool = False  # the server seemed to work after it
-    requests_since: int = 0
-    proofs: dict[str, int] = field(default_factory=dict)  # that the engine worked after it, by witness
+    requests_since: int = 0  # answered after it
+    signs_of_life: SignsOfLife = field(default_factory=SignsOfLife)  # of the engine, after this error
     # While it is being read:
     expects: Literal["traceback", "frames", "message"] = "traceback"
     frame: tuple[int, str] | None = None
-    settled: bool = False  # vLLM said that it is a request's, whatever its frames
+    settled: bool = False  # vLLM attributed it to a request, so its frames do not change its scope
     assertion: str = ""  # the last source line, if it is an `assert`
     margin: int = 0  # the width of a prefix that no known collector explains
     message_lines: int = 0
@@ -71,11 +72,6 @@ class LoggedError:
 class ErrorReader:
     def __init__(self) -> None:
         self._open: dict[tuple[int, str, str], LoggedError] = {}
-        self._last_line = -_MAX_GAP
-
-    def is_idle(self, number: int) -> bool:
-        """Whether no error can go on at this line."""
-        return number - self._last_line > _MAX_GAP
 
     def read(self, line: LogLine, stream: int, serving: bool, stage: str | None) -> LoggedError | None:
         """The error that this line belongs to, if any."""
@@ -85,7 +81,7 @@ class ErrorReader:
             before = None
         error = _extend(before, line, LoggedError(line.process, _scope(line, serving, stage), stage, line.number))
         if error:
-            error.last_line = self._last_line = line.number
+            error.last_line = line.number
         # A stray line does not end a traceback: processes without a prefix write between each other's lines.
         if kept := error or (before if before and before.frames and before.expects != "message" else None):
             self._open[key] = kept
@@ -95,7 +91,7 @@ class ErrorReader:
 
 
 def _scope(line: LogLine, serving: bool, stage: str | None) -> Scope:
-    """Whose error this is, going by who wrote it. Its heading and its frames may say better."""
+    """Whose error this is, going by who wrote it. Its heading or its frames may correct that later."""
     if markers.REQUEST_SOURCE.search(line.source):
         return "request" if serving or stage is None else "other"
     if serving and "apiserver" in line.process.lower():
@@ -165,7 +161,7 @@ def _lone(error: LoggedError, line: LogLine, text: str) -> LoggedError | None:
 
 def _add_exception(error: LoggedError, line: LogLine, text: str) -> None:
     if error.scope == "request" and markers.DEATH.match(text):
-        error.scope = "engine"  # the old engine's obituary quotes the error that killed it
+        error.scope = "engine"  # the V0 engine's death notice quotes the error that killed it
         error.clues.clear()
     if error.scope != "fatal" and _RELAYED_BY_RAY.search(error.process) and _IMPORT_ERROR.match(text):
         # Ray relays the optional imports that its workers tried, late and in pieces. One that matters is raised again.
@@ -199,7 +195,7 @@ def _heading(text: str) -> Scope | None:
 
 
 def _continues(error: LoggedError, line: LogLine) -> bool:
-    """Whether a line is more of this error's message. Nothing marks the end of one, so go by what is near."""
+    """Whether a line is more of this error's message. Nothing marks the end of one, so nearby lines count."""
     if error.message_lines >= _MAX_MESSAGE_LINES or error.doubted:
         return False
     if not line.source and (error.scope in ("harmless", "request") or line.level != "raw"):

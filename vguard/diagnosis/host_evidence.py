@@ -10,7 +10,8 @@ from vguard.diagnosis.verdict import Verdict
 from vguard.releases.features import LARGE_MM_ITEM_HANGS
 
 _SHM_FULL = 2**20
-_SHM_ROOMY = 2**30  # the dying processes free their queues, so less than this may have been nothing a moment before
+# Dying processes free their queues, so /dev/shm with less than this free may have been full a moment before.
+_SHM_ROOMY = 2**30
 _KERNEL_FAULTS = (13, 31, 43)
 _CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
 _AFTER_A_HANG = (

@@ -95,10 +95,10 @@ def read_line(number: int, text: str, depth: int = 0) -> list[LogLine]:
     source = ""
     if header := _OTHER_HEADER.match(text):
         level = _LEVELS[header[header.lastindex or 0][0]]
-    # Behind another header, vLLM's own is a quotation, unless that one only relays it.
+    # vLLM's header after another logger's header is quoted text, unless that logger only relays vLLM's output.
     own = _VLLM_HEADER.search(text, 0, header.end() + 120 if header else 600)
     if own and (not header or own.start() <= header.end() or _PROCESS_BEFORE.match(text[header.end() : own.start()])):
-        if text.startswith("^C"):  # a terminal's echo of the key, which is all that tells of it
+        if text.startswith("^C"):  # the terminal's echo, which may be the only trace of a Ctrl-C
             return [LogLine(number, "", "raw", "", "^C"), *read_line(number, text.lstrip("^C"), _MAX_NESTING)]
         if glued := own.start() and _PROCESS_BEFORE.search(text, 0, own.start()):
             names = [glued[1]]

@@ -7,7 +7,7 @@ def _any(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-# Each is printed once by a new `vllm serve`.
+# Lines that each new `vllm serve` prints once, so a repeat begins another start.
 BANNER = re.compile(r"(vLLM API server version|non-default args:|args: Namespace\(|[ █▄▀]+version \d+\.\d)")
 # Also printed by the processes that it spawns.
 EARLY = _any(r"Automatically detected platform")
@@ -100,7 +100,7 @@ HARMLESS_HEADING = _any(
     r"--- Logging error ---",
     r"Error accepting a connection",
 )
-# Logged as errors, and no cause of anything.
+# Logged at the error level, but never the cause of a failure.
 HARMLESS_LINE = _any(
     r"Failed to import (?:Triton|from vllm\._)",
     r"Triton is installed but",
@@ -108,10 +108,10 @@ HARMLESS_LINE = _any(
     r"Error retrieving safetensors",
     r"Dumping (?:input data|scheduler)",
 )
-# What vguard itself concluded, in a log that it supervised.
-VGUARD_CAUSE = re.compile(r"vguard: cause: (\w+)[^:]*: (.*)")
+# What vguard itself concluded, in a log that it supervised. `report.console.incident_lines` writes this line.
+VGUARD_CAUSE = re.compile(r"vguard: cause: (?P<cause>\w+)[^:]*: (?P<summary>.*)")
 
-# Something died. These never say why.
+# Lines that report a dead process without giving the cause.
 DEATH = _any(
     r"(?:[\w.]+\.)?(?:MQ|Async)?EngineDeadError\b",
     r"(?:RuntimeError: )?Engine core proc(?:ess)? \S+ died",
@@ -179,7 +179,7 @@ SERVING_WORDS = _any(r"encountered a fatal error|output_handler failed|EngineDea
 TOP_FRAME = _any(r"(?:/bin/vllm|api_server\.py|__main__\.py|cli/main\.py):<module>$")
 STARTUP_WORDS = _any(r"failed to start|initialization failed|startup failed")
 
-# A word that the line must hold, and a pattern whose groups are named after the fields of `Figures`.
+# A word that the line must hold, and a pattern whose groups are named after the fields of `LoggedFigures`.
 _COUNT = r"\d[\d,]{0,14}"
 _GIB = r"-?\d{1,6}(?:\.\d{1,9})?"
 FIGURES: tuple[tuple[str, str], ...] = (

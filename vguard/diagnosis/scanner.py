@@ -1,11 +1,12 @@
 """Reads vLLM's output in one pass and bounded memory, live or from a file.
 
-Nearly all of a log is traffic: the access log, throughput lines and logged requests. Those lines are told by a
-substring and counted in bulk. Only the rest is parsed.
+Nearly all of a log is traffic: the access log, throughput lines and logged requests. Those lines are recognised by
+a substring, and only counted. Every other line is parsed. How the output is cut into chunks changes no answer.
 """
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from vguard.core.failure import Cause, Diagnosis, Evidence, HostEvidence, LoggedFigures
@@ -16,11 +17,9 @@ from vguard.diagnosis.start_log import StartLog
 from vguard.diagnosis.verdict import judge, judge_saved
 
 _BLOCK = 2**18
-_KEPT = 2**16  # of each end of an overlong line. The figures of a scheduler dump stand at its end
-_MAX_SHAPES = 2048
-_VARYING = b"0123456789abcdef"
-
-_ROUTINE = re.compile(rb"(?:INFO|DEBUG) \d\d-\d\d [\d:]+ \[[\w/]+$")
+_KEPT = 2**16  # bytes kept of each end of an overlong line. The figures of a scheduler dump stand at its end
+_MAX_ENGINES = 1024
+_LINE_END = re.compile(rb"[\r\n]")
 
 _ACCESS, _STATS, _REQUEST, _ADDED = " HTTP/1.", "Avg prompt throughput", "Received request ", "Added request "
 _ABORTED = "Aborted request"
@@ -31,7 +30,6 @@ _COMPLETED = re.compile(
     r'|rerank|pooling|classify|embed|invocations)(?:\?\S*)? HTTP/1\.\d(?:\S{0,12}")? \S{0,12}?2\d\d\b'
 )
 _SERVED = re.compile(r" - \S{1,20}[A-Z] /")  # uvicorn's line, and not an HTTP client's
-_COMMONEST = '/completions HTTP/1.1" 200'
 _THROUGHPUT = re.compile(
     r"Avg prompt throughput: ([\d.]+) tokens/s, Avg generation throughput: ([\d.]+) tokens/s, Running: (\d{1,9}) reqs"
 )
@@ -39,14 +37,6 @@ _QUEUE = re.compile(r"(?:Waiting|Pending): (\d+) reqs.*?KV cache usage: ([\d.]+)
 _HANG_LINES = 4  # equal throughput lines, with work and without tokens
 _HANG_SECONDS = 330  # of requests coming and going after the last throughput line: longer than vLLM lets a step take
 _DAY = 86400
-
-
-def _count_if_all_traffic(text: str) -> int:
-    """The number of lines, if they are only the access log and throughput lines, as by default; else 0."""
-    if any(word in text for word in (_REQUEST, "Error:", _OUTPUT, _DETAILS)):
-        return 0
-    count = text.count("\n")
-    return count if text.count(_ACCESS) + text.count(_STATS) == count else 0
 
 
 class LogScanner:
@@ -60,8 +50,10 @@ class LogScanner:
         self._live = False  # the supervisor has seen this start serve
         self._partial: dict[int, bytes] = {}
         self._number = 1  # of the next line
-        self._idle_shapes: set[bytes] = set()  # lines that meant nothing, without their numbers and ids
-        self._standstill: dict[str, tuple[tuple[str, ...], int]] = {}
+        self._cut_streams: set[int] = set()  # those whose current line began in skipped output
+        self._opening_lines: set[str] = set()  # the kinds that this start has printed; see `_opening`
+        # For each engine that makes no tokens: its requests and cache usage, and how many lines have repeated them.
+        self._stalled_engines: dict[str, tuple[tuple[str, ...], int]] = {}
         self._unanswered_since: int | None = None  # the time of day of the first request after a standstill
         self._last_failure: Diagnosis | None = None
         self._failures: Counter[Cause] = Counter()
@@ -74,11 +66,11 @@ class LogScanner:
 
     @property
     def stage(self) -> str | None:
-        return None if self._live else self._start.stage
+        return None if self._live else self._start.progress.stage
 
     @property
     def milestones(self) -> int:
-        return self._earlier_milestones + self._start.milestones
+        return self._earlier_milestones + self._start.progress.milestones
 
     @property
     def alarms(self) -> int:
@@ -87,31 +79,36 @@ class LogScanner:
     @property
     def is_up(self) -> bool:
         """The log itself says that the start is complete. For launches that cannot be asked."""
-        return self._start.is_up
+        return self._start.state.has_served
 
     @property
     def recovered(self) -> bool:
         """Whether a later start served after the last failure."""
-        return self._last_failure is not None and self._start.has_served and not self._has_failed()
+        return self._last_failure is not None and self._start.state.has_served and not self._has_failed()
 
     def feed(self, chunk: bytes, stream: int = 0) -> None:
+        if stream in self._cut_streams:
+            # Only the start of a line tells whose it is, and the rest of a prompt must not pass for vLLM's own words.
+            line_end = _LINE_END.search(chunk)
+            if line_end is None:
+                return
+            self._cut_streams.remove(stream)
+            chunk = chunk[line_end.start() :]
         for offset in range(0, len(chunk), _BLOCK):
             block = chunk[offset : offset + _BLOCK]
             partial = self._partial.get(stream, b"")
             end = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1  # a progress bar ends its lines with \r alone
             if end:
-                self._scan((partial + block[:end]).decode("latin-1"), stream)
+                self._scan((partial + block[:end]).decode(errors="replace"), stream)
                 partial = b""
             partial += block[end:]
             self._partial[stream] = partial if len(partial) <= 2 * _KEPT else partial[:_KEPT] + partial[-_KEPT:]
 
-    def skip(self, chunk: bytes, stream: int = 0) -> None:
-        """Instead of `feed`: only the lines are counted."""
-        self._number += chunk.count(b"\n")
-        end = chunk.rfind(b"\n") + 1
-        # The head of the line that goes on tells whose it is, and a prompt must not pass for vLLM's own words.
-        partial = (b"" if end else self._partial.get(stream, b"")) + chunk[end : end + _KEPT]
-        self._partial[stream] = partial[:_KEPT]
+    def skip(self, lines: int, stream: int = 0) -> None:
+        """Output with that many line ends was left out here. The lines that it cuts in two are not read."""
+        self._number += lines
+        self._partial.pop(stream, None)
+        self._cut_streams.add(stream)
 
     def finish(self) -> None:
         """Reads the last lines, which had no newline."""
@@ -122,16 +119,16 @@ class LogScanner:
     def mark_serving(self) -> None:
         """vLLM answered /health for the first time."""
         self._live = self._one_start = True
-        if self._start.death is None or not self._start.has_served:
+        if self._start.death is None or not self._start.state.has_served:
             self._start.ready()
 
     def mark_alive(self) -> None:
-        """The engine was just seen to work. A reported death takes two calls: one may rest on older progress."""
+        """The engine was just seen to work. It takes two calls to overrule a death that the log reported."""
         if self._start.worked("supervisor"):
             self._start.ready()
 
     def diagnose(self, host: HostEvidence | None = None) -> Diagnosis:
-        """The last failure. With a host, that the latest start failed is a fact."""
+        """The last failure. With `host`, the caller knows that the latest start has failed."""
         if host is not None:
             verdict = judge(self._start, died=True, stuck=host.hang is not None, phase=host.phase)
             return with_host_evidence(verdict, host)
@@ -148,156 +145,119 @@ class LogScanner:
     def _has_failed(self) -> bool:
         return judge_saved(self._start).cause is not Cause.NONE
 
-    def _scan(self, text: str, stream: int) -> None:
-        """`text` is whole lines, one character for each byte."""
-        if not text.isascii():
-            text = text.replace("\xc2\xa0", " ")  # no-break spaces, in a log copied from a web page
-        if "\r" in text:
-            text = text.replace("\r\n", "\n")
-        if "\r" not in text and (count := _count_if_all_traffic(text)):
-            self._count_traffic(text, self._number, 1)
-            self._number += count
-            return
-        lines = text.split("\n")
-        if "\r" in text:
-            for offset, line in enumerate(lines):
-                self._sift([part for part in line.split("\r") if part], self._number + offset, 0, stream, True)
-        else:
-            self._sift(lines[:-1], self._number, 1, stream, "Error:" in text)
+    def _numbered_lines(self, text: str) -> Iterable[tuple[int, str]]:
+        lines = text.replace("\r\n", "\n").split("\n")
+        first = self._number
         self._number += len(lines) - 1
+        if not lines[-1]:
+            lines.pop()
+        if "\r" not in text:
+            return enumerate(lines, first)
+        # Each redrawing of a progress bar is read, under the same line number.
+        return ((number, part) for number, line in enumerate(lines, first) for part in line.strip("\r").split("\r"))
 
-    def _sift(self, lines: list[str], first: int, step: int, stream: int, has_errors: bool) -> None:
-        others = [
-            index
-            for index, line in enumerate(lines)
-            if (
-                _ACCESS not in line
-                and _ADDED not in line
-                and _REQUEST not in line
-                and _STATS not in line
-                and _ABORTED not in line
-            )
-            or (has_errors and "Error:" in line)
-        ]
-        done = 0
-        for index in others:
-            line, number = lines[index], first + index * step
-            if len(line) > 2 * _KEPT:
-                line = line[:_KEPT] + line[-_KEPT:]
-            data = line.encode("latin-1")
-            shape = self._shape(data, number)
-            if shape in self._idle_shapes:
+    def _scan(self, text: str, stream: int) -> None:
+        """`text` is whole lines."""
+        text = text.replace("\xa0", " ")  # a log copied from a web page has no-break spaces
+        read: Callable[[int, str, int], None]
+        requests: list[str] = []  # consecutive lines about requests, which are counted together
+        for number, line in self._numbered_lines(text):
+            if "Error:" in line:
+                read = self._parse
+            elif _REQUEST in line or _OUTPUT in line or _DETAILS in line:
+                requests.append(_ADDED)  # prompts and answers can quote anything, so only the request is noted
                 continue
-            if done < index:
-                self._read_traffic(lines[done:index], first + done * step, step)
-            done = index + 1
-            meant = [self._read(part, stream) for part in read_line(number, data.decode(errors="replace"))]
-            if shape is not None and not any(meant):
-                if len(self._idle_shapes) >= _MAX_SHAPES:
-                    self._idle_shapes.clear()
-                self._idle_shapes.add(shape)
-        if done < len(lines):
-            self._read_traffic(lines[done:], first + done * step, step)
+            elif _STATS in line:
+                read = self._read_throughput
+            elif _ACCESS in line or _ADDED in line or _ABORTED in line:
+                if not self._stalled_engines:
+                    requests.append(line)
+                    continue
+                read = self._read_during_standstill
+            else:
+                read = self._parse
+            if requests:
+                self._count_requests("\n".join(requests))
+                requests.clear()
+            read(number, line, stream)
+        self._count_requests("\n".join(requests))
 
-    def _shape(self, line: bytes, number: int) -> bytes | None:
-        """Equal for lines that mean the same. None if the meaning may depend on the lines before."""
-        if (at := line.find(b".py:", 0, 400)) > 0 and _ROUTINE.search(line, max(at - 80, 0), at):
-            # One of vLLM's INFO or DEBUG statements: its place and first words tell which, whatever data follows.
-            return line[at : at + 10] + line[at + 10 : at + 44].translate(None, _VARYING)
-        return line.translate(None, _VARYING) if len(line) < 600 and self._start.reader.is_idle(number) else None
-
-    def _read_traffic(self, lines: list[str], first: int, step: int) -> None:
-        text = "\n".join(lines)
-        if _REQUEST in text or _OUTPUT in text or _DETAILS in text:  # prompts and answers can quote anything
-            lines = [_ADDED if _REQUEST in line or _OUTPUT in line or _DETAILS in line else line for line in lines]
-            text = "\n".join(lines)
-        self._count_traffic(text, first, step)
-
-    def _count_traffic(self, text: str, first: int, step: int) -> None:
-        """`text` holds no prompt and no answer."""
-        if _STATS in text:
+    def _count_requests(self, text: str) -> None:
+        if _ADDED in text or _SERVED.search(text):
             self._start.saw_traffic()
-            self._read_stats(text, first, step)
-        elif _ADDED in text or _SERVED.search(text):
-            self._start.saw_traffic()
-        if self._standstill:
-            self._read_unanswered(text, first, step)
-        completed = text.count(_COMMONEST)
-        if completed != text.count("POST /"):
-            completed = len(_COMPLETED.findall(text))
-        if completed:
+        if completed := len(_COMPLETED.findall(text)):
             self.completed_requests += completed
             self._start.answered(completed)
 
-    def _read_stats(self, text: str, number: int, step: int) -> None:
-        peak = counted = 0
+    def _read_throughput(self, number: int, line: str, stream: int) -> None:
+        self._start.saw_traffic()
         self._unanswered_since = None
-        for stats in _THROUGHPUT.finditer(text):
+        for stats in _THROUGHPUT.finditer(line):
             prompt, generation, running = stats.groups()
-            engine = text[max(stats.start() - 5, 0) : stats.start()]  # the end of `Engine 000: `
-            peak = max(peak, int(running))
+            engine = line[max(stats.start() - 5, 0) : stats.start()]  # the end of `Engine 000: `
             if generation == prompt == "0.0":
-                number, counted = number + step * text.count("\n", counted, stats.start()), stats.start()
-                self._read_standstill(text, number, engine, stats)
-                continue
-            self._standstill.clear()
-            if self._start.worked(engine) and not self._one_start:
-                self._next_start()
-                self._start.saw_traffic()
-        self._start.saw_running(peak)
+                self._read_standstill(line, number, engine, stats)
+            else:
+                self._stalled_engines.clear()
+                if self._start.worked(engine) and not self._one_start:
+                    self._next_start()
+                    self._start.saw_traffic()
+            self._start.saw_running(int(running))
 
-    def _read_standstill(self, text: str, number: int, engine: str, stats: re.Match[str]) -> None:
-        queue = _QUEUE.search(text, stats.end(), stats.end() + 300)
-        if queue is None or stats[3] == queue[1] == "0" or len(self._standstill) > 1024:
-            self._standstill.pop(engine, None)
+    def _read_standstill(self, line: str, number: int, engine: str, stats: re.Match[str]) -> None:
+        queue = _QUEUE.search(line, stats.end(), stats.end() + 300)
+        if queue is None or stats[3] == queue[1] == "0" or len(self._stalled_engines) > _MAX_ENGINES:
+            self._stalled_engines.pop(engine, None)
             self._start.went_on(idle=queue is not None)
             return
         state = (stats[3], queue[2])  # a long prefill makes no tokens either, but it fills the cache
-        before, count = self._standstill.get(engine, (state, 0))
+        before, count = self._stalled_engines.get(engine, (state, 0))
         if before != state:
             self._start.went_on(idle=False)
         count = count + 1 if before == state else 1
-        self._standstill[engine] = (state, count)
-        self._start.stood_still(Evidence(number, text[stats.start() : queue.end()]), count >= _HANG_LINES)
+        self._stalled_engines[engine] = (state, count)
+        self._start.stood_still(Evidence(number, line[stats.start() : queue.end()]), count >= _HANG_LINES)
 
-    def _read_unanswered(self, text: str, number: int, step: int) -> None:
+    def _read_during_standstill(self, number: int, line: str, stream: int) -> None:
         """V1 logs one throughput line without tokens and then no more, so only the requests' times show a hang."""
-        counted = 0
-        for work in _WORK.finditer(text, text.rfind(_STATS) + 1):
+        if work := _WORK.search(line):
             now = int(work[1]) * 3600 + int(work[2]) * 60 + int(work[3])
             if self._unanswered_since is None:
                 self._unanswered_since = now
             elif _HANG_SECONDS <= (now - self._unanswered_since) % _DAY < _DAY // 2:  # more is a line out of order
-                number, counted = number + step * text.count("\n", counted, work.start()), work.start()
                 self._start.stood_still(Evidence(number, work[4]), too_long=True)
+        self._count_requests(line)
 
-    def _read(self, line: LogLine, stream: int) -> bool:
+    def _parse(self, number: int, text: str, stream: int) -> None:
+        if len(text) > 2 * _KEPT:
+            text = text[:_KEPT] + text[-_KEPT:]
+        for line in read_line(number, text):
+            self._read(line, stream)
+
+    def _read(self, line: LogLine, stream: int) -> None:
         if _REQUEST in line.text[:200] or (line.level == "info" and line.text.startswith(("Request ", "Generated "))):
-            return False
-        opening = self._opening(line) if line.level == "info" else None
-        if opening is not None:
-            start = self._start
-            over = start.stop is not None or start.death is not None
-            if opening.startswith("engine"):  # the engines of one server start at their own pace
-                again = start.has_served or (over and opening in start.opening_lines)
-            elif opening == "any":  # each process of a start may print it
-                again = start.stop is not None or (over and start.has_served)
-            else:
-                again = over or start.has_served or opening in start.opening_lines
-            if again and not self._one_start:
+            return
+        if line.level == "info" and not self._one_start and (opening := self._opening(line)):
+            if self._begins_another_start(opening):
                 self._next_start()
-            if len(self._start.opening_lines) < 1024:
-                self._start.opening_lines.add(opening)
-        meant = self._start.read(line, stream)
-        orphan, self._start.orphan = self._start.orphan, None
-        if orphan and not self._one_start:
+            if len(self._opening_lines) < _MAX_ENGINES:
+                self._opening_lines.add(opening)
+        error_of_next_start = self._start.read(line, stream)
+        if error_of_next_start and not self._one_start:
             self._next_start()
-            self._start.take(orphan, line, stream)
-        return meant
+            self._start.take(error_of_next_start, line, stream)
+
+    def _begins_another_start(self, opening: str) -> bool:
+        has_served, has_ended = self._start.state.has_served, self._start.ending is not None
+        if opening.startswith("engine"):  # the engines of one server start at their own pace
+            return has_served or (has_ended and opening in self._opening_lines)
+        if opening == "any":  # each process of a start may print it
+            return self._start.stop is not None or (has_ended and has_served)
+        return has_ended or has_served or opening in self._opening_lines
 
     @staticmethod
     def _opening(line: LogLine) -> str | None:
-        """Which of the lines that tell of a new start this is."""
+        """If a new start prints this line, its kind: an engine's first line, a banner, or `any` process's line."""
         if markers.ENGINE_INIT.match(line.text):
             return f"engine {line.process.partition(' pid=')[0]}"
         if markers.EARLY.match(line.text) or markers.READY.match(line.text):
@@ -312,7 +272,8 @@ class LogScanner:
         if diagnosis.cause is not Cause.NONE:
             self._last_failure = diagnosis
             self._failures[diagnosis.cause] += 1
-        self._earlier_milestones += self._start.milestones
+        self._earlier_milestones += self._start.progress.milestones
         self._earlier_alarms += self._start.alarms
-        self._standstill.clear()
+        self._stalled_engines.clear()
+        self._opening_lines.clear()
         self._start = StartLog()

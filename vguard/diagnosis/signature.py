@@ -18,7 +18,7 @@ class Strength(IntEnum):
     PRIMARY = 1
     VAGUE = 2  # a library failed, and another line may say why
     SYMPTOM = 3  # a wait ran out or a process is missing
-    AFTERMATH = 4  # seen by those who outlived the failure
+    AFTERMATH = 4  # logged by a process that outlived the failure
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Signature:
     # and `$` for its end.
     messages: tuple[str, ...]
     rank: Strength = Strength.PRIMARY
-    advice: str = ""  # replaces the cause's own
+    advice: str = ""  # replaces the general advice for the cause
     hint: Hint | None = None
     within: str = ""  # a pattern that one of the traceback's frames (`path:function`) must match
-    wraps: bool = False  # yields to anything else that the same traceback names
+    wraps: bool = False  # only wraps another error: any other signature in the same traceback wins
     bare: bool = False  # printed by native code, a shell or Ray: it need not be an exception or be logged as an error
     fatal: bool = False  # no process survives it
     at_start: bool = False  # can only happen during a start

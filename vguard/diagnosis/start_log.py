@@ -2,279 +2,225 @@
 
 An error is kept until the server is seen to outlive it. That takes care, because a dying server still looks alive for
 a while: a stream's `200 OK` is logged before the engine sees the request, and a throughput line averages the last ten
-seconds. So one such sign only puts an error in doubt, and the second from the same witness drops it.
+seconds. So one such sign only puts an error in doubt. `SignsOfLife` decides when it is dropped.
 """
 
-import re
-from dataclasses import replace
-from typing import Any
-
-from vguard.core.failure import Cause, Evidence, LoggedFigures, Phase
+from vguard.core.failure import Cause, Evidence, LoggedFigures
 from vguard.diagnosis import markers
 from vguard.diagnosis.errors import ErrorReader, LoggedError
 from vguard.diagnosis.lines import LogLine
 from vguard.diagnosis.signature import Strength
+from vguard.diagnosis.signs_of_life import SignsOfLife
+from vguard.diagnosis.start_parts import (
+    LoggedDeath,
+    LoggedStop,
+    OpenErrors,
+    ReportedCause,
+    Standstill,
+    StartProgress,
+    StartState,
+    with_figures_from,
+    with_running,
+)
 
-_MAX_ERRORS = 48
-_MINUTES_WHILE_SERVING, _MINUTES_AT_START = 3, 15  # that one process may wait for another
-_REQUESTS_THAT_PROVE_LIFE = 1000  # more streams than clients open towards a stuck engine before it times out
-_FIGURE_WORD = re.compile("|".join(re.escape(word) for word, _ in markers.FIGURES))
+# How long one process may wait for another before that is a hang.
+_MINUTES_WHILE_SERVING, _MINUTES_AT_START = 3, 15
 
 
 class StartLog:
     def __init__(self) -> None:
-        self.reader = ErrorReader()
-        self.errors: list[LoggedError] = []
+        self.state = StartState.NOTHING_SEEN
+        self.ending: LoggedDeath | LoggedStop | None = None  # whichever came first
+        self.progress = StartProgress()
+        self.errors = OpenErrors()
+        self.standstill = Standstill()
         self.figures = LoggedFigures()
-        self.phase: Phase | None = None
-        self.stage: str | None = None
-        self.has_served = False
-        self.is_up = False
-        self.reported: tuple[str, Evidence] | None = None  # the cause that vguard named at the time
-        self.orphan: LoggedError | None = None  # the line just read belongs to this error of a later start
-        self._last_words: LoggedError | None = None
-        self._headless = False
-        self._stop_stream = 0
-        self._proofs_since_ctrl_c: dict[str, int] | None = None  # while nothing else tells of the stop
-        self._failed_to_start = False
-        self.death: Evidence | None = None  # the first line that says that something died
-        self.stop: Evidence | None = None  # somebody asked for a shutdown, before any death
-        self.stall: list[Evidence] = []  # the first and the latest line of an unbroken standstill
-        self.hangs = False  # the standstill is longer than a prefill or a compile
-        self.milestones = 0
-        self.alarms = 0
-        self.opening_lines: set[str] = set()
-        self._proofs_since_death: dict[str, int] = {}
-        self._bars: dict[tuple[str, str], str] = {}
-        self._waits: dict[str, int] = {}
+        self.reported: ReportedCause | None = None
+        self.alarms = 0  # errors and deaths so far; the watchers take a closer look when it rises
+        self._reader = ErrorReader()
 
-    def read(self, line: LogLine, stream: int) -> bool:
-        """False if the line meant nothing."""
+    @property
+    def death(self) -> Evidence | None:
+        return self.ending.evidence if isinstance(self.ending, LoggedDeath) else None
+
+    @property
+    def stop(self) -> Evidence | None:
+        return self.ending.evidence if isinstance(self.ending, LoggedStop) else None
+
+    def read(self, line: LogLine, stream: int) -> LoggedError | None:
+        """Reads a line that is not traffic. If it is part of an error of a later start, returns that error."""
+        if line.text.startswith("vguard:"):
+            if reported := markers.VGUARD_CAUSE.match(line.text):
+                self.reported = ReportedCause(reported["cause"], reported["summary"], Evidence(line.number, line.text))
+        elif _may_be_error(line) and (
+            error := self._reader.read(line, stream, self.state.phase == "serving", self.progress.stage)
+        ):
+            return self._read_error(error, line, stream)
+        elif not (line.level == "error" and markers.REQUEST_SOURCE.search(line.source)):
+            self._read_marker(line, stream)
+        return None
+
+    def take(self, error: LoggedError, line: LogLine, stream: int) -> None:
+        """Counts `error`, which has been read up to `line`, as this start's."""
+        if self.errors.add(error):
+            self.alarms += 1
+        # A GPU fault during a standstill explains the standstill, and the engine will not recover from it.
+        broke = self.standstill.evidence and any(
+            clue.signature and clue.signature.rank is Strength.DECISIVE for clue in error.clues
+        )
+        fatal = error.scope == "fatal" and (error.clues or not error.frames)
+        if broke or fatal or markers.DEATH.match(line.text.lstrip(" |")):
+            self._died(line, stream)
+        if error.clues and _ends_the_command(error):
+            self.errors.ended_the_command = error
+
+    def ready(self) -> None:
+        """The start succeeded, whatever it printed on the way."""
+        self.errors.kept.clear()
+        if self.death:
+            self.ending = None
+        self.standstill.end()
+        self.saw_traffic()
+
+    def saw_traffic(self) -> None:
+        if not self.death:
+            self.state, self.progress.stage = StartState.SERVING, None
+
+    def saw_running(self, requests: int) -> None:
+        self.figures = with_running(requests, self.figures)
+
+    def answered(self, requests: int) -> None:
+        """The access log shows successful inference requests."""
+        if self.death:
+            return
+        if self.standstill.minutes_waited and not self.standstill.is_hang:
+            self.standstill.end()
+        self.errors.requests_answered(requests)
+
+    def worked(self, source: str) -> bool:
+        """`source` says that the engine made tokens. True if that cannot be the engine whose death the log reported."""
+        ending = self.ending
+        if ending and ending.signs_of_life:
+            ending.signs_of_life.add(source)
+        if isinstance(ending, LoggedDeath):
+            return ending.signs_of_life.prove_life(source)
+        if ending and ending.signs_of_life and ending.signs_of_life.prove_life(source):
+            self.ending = None  # the Ctrl-C was not meant for the server, and must not hide a later crash
+        self.standstill.end()
+        self.errors.engine_worked(source)
+        return False
+
+    def stood_still(self, evidence: Evidence, too_long: bool) -> None:
+        if not self.ending:
+            self.standstill.extend(evidence, too_long)
+
+    def went_on(self, idle: bool) -> None:
+        """The engine made no tokens, but it has no work (`idle`), or its work changed."""
+        if self.standstill.evidence and not self.ending and (idle or not self.standstill.minutes_waited):
+            self.standstill.end()
+
+    def _read_marker(self, line: LogLine, stream: int) -> None:
         text = line.text
-        if text.startswith("vguard:"):
-            if reported := markers.VGUARD_CAUSE.match(text):
-                self.reported = (reported[1], Evidence(line.number, text))
-            return True
-        # Ray reports a lost node or worker as a warning. Other warnings only ever quote errors.
-        is_error = line.level in ("error", "raw") or (line.level == "warning" and markers.RAY_LOSS.match(text))
-        if is_error and self._read_error(line, stream):
-            return True
-        if line.level == "error" and markers.REQUEST_SOURCE.search(line.source):
-            return False
         if markers.DEATH.match(text) and (line.level != "warning" or text.startswith("[shutdown]")):
             self._died(line, stream)
         elif markers.STOP_ASKED.match(text):
             self._stop_asked(line, stream)
         elif markers.HEADLESS.match(text):
-            self._headless = True
-        elif markers.READY.match(text) or (self._headless and markers.HEADLESS_READY.match(text)):
-            if self.death is None:
+            self.progress.headless = True
+        elif markers.READY.match(text) or (self.progress.headless and markers.HEADLESS_READY.match(text)):
+            if not self.death:
                 self.ready()
         elif markers.SLOW_PEER.match(text):
-            self._waited(line)
+            allowed = _MINUTES_WHILE_SERVING if self.state.phase == "serving" else _MINUTES_AT_START
+            self.stood_still(Evidence(line.number, text), self.standstill.count_minute(line.process) >= allowed)
         else:
-            return self._read_progress(line) | self._read_figures(text)
-        return True
+            self._read_progress(line)
+            self.figures = with_figures_from(text, self.figures)
 
-    def ready(self) -> None:
-        """The start succeeded, whatever it printed on the way."""
-        self.errors.clear()
-        self.death = None
-        self._moved()
-        self.saw_traffic()
-
-    def saw_traffic(self) -> None:
-        if self.death is None:
-            self.phase, self.stage, self.has_served, self.is_up = "serving", None, True, True
-
-    def answered(self, requests: int) -> None:
-        """The access log shows successful inference requests."""
-        if self.death is not None:
-            return
-        if self._waits and not self.hangs:
-            self._moved()
-        for error in self.errors:
-            error.doubted = True
-            error.requests_since += requests
-        self.errors = [error for error in self.errors if error.requests_since < _REQUESTS_THAT_PROVE_LIFE]
-
-    def worked(self, witness: str) -> bool:
-        """The engine made tokens. True if that cannot be the engine whose death the log reported."""
-        if self.death is not None:
-            if len(self._proofs_since_death) < 1024:
-                self._proofs_since_death[witness] = self._proofs_since_death.get(witness, 0) + 1
-            return self._proofs_since_death.get(witness, 2) >= 2
-        if (proofs := self._proofs_since_ctrl_c) is not None and len(proofs) < 1024:
-            proofs[witness] = proofs.get(witness, 0) + 1
-            if proofs[witness] >= 2:  # it was not meant for the server, and must not hide a later crash
-                self.stop = self._proofs_since_ctrl_c = None
-        if self.stall or self._waits:
-            self._moved()
-        if self.errors:
-            for error in self.errors:
-                error.doubted = True
-                error.proofs[witness] = error.proofs.get(witness, 0) + 1
-            self.errors = [error for error in self.errors if error.proofs[witness] < 2 and len(error.proofs) < 1024]
-        return False
-
-    def stood_still(self, evidence: Evidence, too_long: bool) -> None:
-        if self.death is None and self.stop is None:
-            self.stall = [*self.stall[:1], evidence]
-            self.hangs |= too_long
-
-    def went_on(self, idle: bool) -> None:
-        """The engine has no work, or its work changed."""
-        if self.stall and self.death is None and self.stop is None and (idle or not self._waits):
-            self._moved()
-
-    def saw_running(self, requests: int) -> None:
-        if requests > (self.figures.peak_seqs or 0):
-            self.figures = replace(self.figures, peak_seqs=requests)
-
-    def _read_error(self, line: LogLine, stream: int) -> bool:
-        if line.level == "raw" and markers.PROGRESS_BAR.search(line.text) and "Traceback" not in line.text:
-            return False
-        error = self.reader.read(line, stream, self.phase == "serving", self.stage)
-        if error is None:
-            return False
+    def _read_error(self, error: LoggedError, line: LogLine, stream: int) -> LoggedError | None:
+        text = line.text.lstrip(" |")
         if error.scope in ("request", "harmless"):
-            if self.death is None and markers.CALL_FAILED.match(line.text):
-                for of_the_workers in self.errors:
-                    of_the_workers.doubted = True
-            return True
-        text = line.text.lstrip(" |")
-        if markers.STOP_ASKED.match(text):
+            if not self.death and markers.CALL_FAILED.match(line.text):
+                self.errors.doubt_all()  # the workers' errors were about this call, which the engine survives
+        elif markers.STOP_ASKED.match(text):
             # Ctrl-C and SIGTERM unwind through the same frames as a crash does.
-            if self.death and self.death.text.startswith("Process ") and not self.errors:
-                self.death = None
+            if self.death and self.death.text.startswith("Process ") and not self.errors.kept:
+                self.ending = None
             self._stop_asked(line, stream)
-            return True
-        if self._belongs_to_next_start(error):
-            self.orphan = error
-            return True
-        self.take(error, line, stream)
-        if not line.text.startswith("    "):
-            self._read_figures(text)
-        return True
-
-    def take(self, error: LoggedError, line: LogLine, stream: int) -> None:
-        self._keep(error)
-        text = line.text.lstrip(" |")
-        # A GPU that breaks while the engine stands still is why it does.
-        broke = self.stall and any(clue.signature and clue.signature.rank is Strength.DECISIVE for clue in error.clues)
-        if markers.DEATH.match(text) or broke or (error.scope == "fatal" and (error.clues or not error.frames)):
-            self._died(line, stream)
-        if error.clues and _ends_the_command(error):
-            self._last_words = error
+        elif self._belongs_to_next_start(error):
+            return error
+        else:
+            self.take(error, line, stream)
+            if not line.text.startswith("    "):  # an indented line is source code
+                self.figures = with_figures_from(text, self.figures)
+        return None
 
     def _belongs_to_next_start(self, error: LoggedError) -> bool:
         """A start can fail before it prints its first line, over its arguments or an import."""
-        ended = self._last_words is not None or (self.has_served and (self.stop or self.death))
-        if not ended or error is self._last_words or not error.clues:
+        last = self.errors.ended_the_command
+        ended = last is not None or (self.state.has_served and self.ending)
+        if not ended or error is last or not error.clues:
             return False
         signature = error.clues[-1].signature
         return bool(
             signature and (signature.at_start or signature.cause is Cause.ENVIRONMENT) and _ends_the_command(error)
         )
 
-    def _keep(self, error: LoggedError) -> None:
-        if not error.clues or error in self.errors:
-            return
-        self.alarms += 1
-        if len(self.errors) >= _MAX_ERRORS:
-            # The first errors of a failure matter most. Make room among the survived, or else among the latest.
-            spare = [other for other in self.errors if other.doubted or not other.in_engine]
-            self.errors.remove(spare[0] if spare else self.errors[-1])
-        self.errors.append(error)
-
     def _died(self, line: LogLine, stream: int) -> None:
         self.alarms += 1
-        if self._stop_may_have_overtaken(stream):
-            self.stop = None
-        if self.stop is not None:
+        if isinstance(self.ending, LoggedStop) and not self.ending.may_have_overtaken(stream):
             return
-        if self.death is None:
-            self.death = Evidence(line.number, line.text.strip())
-            self._proofs_since_death.clear()
+        if not isinstance(self.ending, LoggedDeath):
+            self.ending = LoggedDeath(Evidence(line.number, line.text.strip()))
         if markers.STARTUP_WORDS.search(line.text):
-            self.phase, self._failed_to_start = "startup", True
-        elif (
-            markers.SERVING_WORDS.search(line.text)
-            and not self._failed_to_start
-            and (self.has_served or not self.phase)
-        ):
-            self.phase = "serving"
+            self.ending.failed_to_start = True
+            self._enter_startup()
+        elif markers.SERVING_WORDS.search(line.text) and not self.ending.failed_to_start:
+            if self.state is StartState.NOTHING_SEEN:
+                self.state = StartState.CRASH_ONLY
+            elif self.state is StartState.LOADING_AGAIN:
+                self.state = StartState.SERVING
 
     def _stop_asked(self, line: LogLine, stream: int) -> None:
-        if not markers.CTRL_C.match(line.text.lstrip(" |")):
-            self._proofs_since_ctrl_c = None
-        elif self.stop is None:
-            self._proofs_since_ctrl_c = {}
-        if self.death is None and (self.stop is None or self._stop_may_have_overtaken(stream)):
-            self.stop, self._stop_stream = Evidence(line.number, line.text.strip()), stream
+        is_ctrl_c = markers.CTRL_C.match(line.text.lstrip(" |"))
+        evidence = Evidence(line.number, line.text.strip())
+        if self.ending is None:
+            self.ending = LoggedStop(evidence, stream, SignsOfLife() if is_ctrl_c else None)
+        elif isinstance(self.ending, LoggedStop):
+            if self.ending.may_have_overtaken(stream):
+                self.ending = LoggedStop(evidence, stream)
+            elif not is_ctrl_c:
+                self.ending.signs_of_life = None  # the server itself confirms the stop
 
-    def _stop_may_have_overtaken(self, stream: int) -> bool:
-        """Two streams can be read in either order."""
-        return self.stop is not None and self.stop.text == markers.HTTP_STOPS and stream != self._stop_stream
-
-    def _waited(self, line: LogLine) -> None:
-        if len(self._waits) < 1024:
-            self._waits[line.process] = self._waits.get(line.process, 0) + 1
-            minutes_allowed = _MINUTES_WHILE_SERVING if self.phase == "serving" else _MINUTES_AT_START
-            self.stood_still(Evidence(line.number, line.text), self._waits[line.process] >= minutes_allowed)
-
-    def _moved(self) -> None:
-        self.stall, self.hangs = [], False
-        self._waits.clear()
-
-    def _read_progress(self, line: LogLine) -> bool:
+    def _read_progress(self, line: LogLine) -> None:
         text = line.text.lstrip()
         marker = markers.STAGE.match(text)
         bar = markers.PROGRESS_BAR.search(text, 0, 400)
         opening = markers.BANNER.match(text) or markers.EARLY.match(text)
         if not (marker or bar or opening):
-            return False
-        if bar:  # a bar that is only redrawn has not moved
-            key = (line.process, text[: bar.start()].strip())
-            if self._bars.get(key) == bar[1]:
-                return True
-            if len(self._bars) > 256:
-                self._bars.clear()
-            self._bars[key] = bar[1]
-        self.milestones += 1
-        if self.death is not None:
-            return True
-        stage = markers.STAGES[(marker.lastindex or 1) - 1][0] if marker else None
-        self.stage = stage or self.stage
-        if marker or opening:
-            self.phase = "startup"
-            self._moved()
-            for error in self.errors:
-                # One rank goes on loading for a while after another has failed.
-                error.doubted |= not error.in_engine or error.process == line.process
-        return True
+            return
+        if bar and not self.progress.bar_moved(line.process, text[: bar.start()].strip(), bar[1]):
+            return
+        self.progress.milestones += 1
+        if self.death or not (marker or opening):
+            return
+        if marker and (stage := markers.STAGES[(marker.lastindex or 1) - 1][0]):
+            self.progress.stage = stage
+        self._enter_startup()
+        self.standstill.end()
+        self.errors.start_moved_on(line)
 
-    def _read_figures(self, text: str) -> bool:
-        if not _FIGURE_WORD.search(text):
-            return False
-        found: dict[str, Any] = {}
-        for word, pattern in markers.FIGURES:
-            if word in text and (match := re.search(pattern, text)):
-                found.update({name: _figure(name, value) for name, value in match.groupdict().items()})
-        # Of the ranks, the fullest one sets the limit.
-        if "weights_gib" in found:
-            found["weights_gib"] = max(found["weights_gib"], self.figures.weights_gib or 0)
-        self.saw_running(found.pop("peak_seqs", 0))
-        self.figures = replace(self.figures, **found)
-        return True
+    def _enter_startup(self) -> None:
+        self.state = StartState.LOADING_AGAIN if self.state.has_served else StartState.STARTING
+
+
+def _may_be_error(line: LogLine) -> bool:
+    if line.level == "raw":
+        return "Traceback" in line.text or not markers.PROGRESS_BAR.search(line.text)
+    # Ray reports a lost node or worker as a warning. Other warnings only ever quote errors.
+    return line.level == "error" or (line.level == "warning" and bool(markers.RAY_LOSS.match(line.text)))
 
 
 def _ends_the_command(error: LoggedError) -> bool:
     signature = error.clues[-1].signature
     return error.runs_through(markers.TOP_FRAME) or bool(signature and signature.fatal and signature.at_start)
-
-
-def _figure(name: str, text: str) -> str | float | int:
-    if name == "item_modality":
-        return text
-    return float(text) if name.endswith("_gib") else int(text.replace(",", ""))

@@ -14,8 +14,8 @@ from vguard.diagnosis.signatures.launch import CATCH_ALLS
 from vguard.diagnosis.start_log import StartLog
 
 _MAX_QUOTE = 700
-_WAITS = (Cause.NCCL_ERROR, Cause.RAY_TIMEOUT, Cause.WORKER_TIMEOUT)
-_OF_THE_LAUNCH = (Cause.INVALID_ARGS, Cause.MODEL_UNSUPPORTED, Cause.MODEL_UNAVAILABLE)
+_TIMEOUT_CAUSES = (Cause.NCCL_ERROR, Cause.RAY_TIMEOUT, Cause.WORKER_TIMEOUT)
+_LAUNCH_CAUSES = (Cause.INVALID_ARGS, Cause.MODEL_UNSUPPORTED, Cause.MODEL_UNAVAILABLE)
 _RELAYED = re.compile(r"Worker failed with error|RayTaskError|original error: \w|Call to \w+ method failed")
 
 _OOM_PLACES = (
@@ -55,38 +55,48 @@ class _Suspect(NamedTuple):
 def judge_saved(start: StartLog) -> Diagnosis:
     """A saved log may hold what vguard concluded at the time, when it could also see the host."""
     diagnosis = judge(start).diagnosis
-    if start.reported is None or start.reported[0] in (diagnosis.cause.value, Cause.NONE.value):
+    reported = start.reported
+    if reported is None or reported.name in (diagnosis.cause.value, Cause.NONE.value):
         return diagnosis
-    name, evidence = start.reported
-    cause = next((cause for cause in Cause if cause.value == name), None)
+    cause = next((cause for cause in Cause if cause.value == reported.name), None)
     if cause is None:
         return diagnosis
-    summary = _quote(evidence.text.split(": ", 3)[-1], 300)
-    quoted = (Evidence(evidence.line, _quote(evidence.text)),)
-    return Diagnosis(cause, start.phase, summary, advice_for(cause), quoted, figures=start.figures)
+    summary = _quote(reported.summary, 300)
+    quoted = (Evidence(reported.evidence.line, _quote(reported.evidence.text)),)
+    return Diagnosis(cause, start.state.phase, summary, advice_for(cause), quoted, figures=start.figures)
 
 
 def judge(start: StartLog, *, died: bool = False, stuck: bool = False, phase: Phase | None = None) -> Verdict:
     """What the log alone says. `died` and `stuck` are facts that the caller knows from elsewhere."""
     over = start.death is not None or (died and start.stop is None)
-    suspects = [suspect for error in start.errors if (suspect := _suspect(error)) and _counts(suspect, start, over)]
+    suspects = [
+        suspect for error in start.errors.kept if (suspect := _suspect(error)) and _counts(suspect, start, over)
+    ]
     best = _best([suspect for suspect in suspects if not suspect.error.doubted])
-    if (best.cause in _WAITS and best.rank >= Strength.VAGUE) if best else (stuck or start.stall):
+    if (
+        (best.cause in _TIMEOUT_CAUSES and best.rank >= Strength.VAGUE)
+        if best
+        else (stuck or start.standstill.evidence)
+    ):
         # The others waited for a rank that had failed, so the server did not outlive that error after all.
         best = _best([one for one in suspects if one.error.in_engine and one.rank <= Strength.PRIMARY]) or best
-    if over or best or start.stall:
+    if over or best or start.standstill.evidence:
         best = _best([one for one in suspects if one.rank is Strength.DECISIVE]) or best
     if best:
         return Verdict(_from_error(best, suspects, start, phase), best.rank <= Strength.PRIMARY)
 
-    phase = phase or start.phase
+    phase = phase or start.state.phase
     evidence: tuple[Evidence, ...] = ()
     hints: frozenset[Hint] = frozenset()
     if over:
         cause, summary = Cause.SILENT_DEATH, "A process vanished and left no cause"
         evidence = (start.death,) if start.death else ()
-    elif start.hangs and not died:
-        cause, summary, evidence = Cause.HANG, "The engine has work and makes no progress", tuple(start.stall)
+    elif start.standstill.is_hang and not died:
+        cause, summary, evidence = (
+            Cause.HANG,
+            "The engine has work and makes no progress",
+            tuple(start.standstill.evidence),
+        )
     elif start.stop:
         cause, summary, evidence = Cause.NONE, "vLLM was asked to stop", (start.stop,)
         hints = frozenset({Hint.CLEAN_SHUTDOWN})
@@ -108,7 +118,7 @@ def _suspect(error: LoggedError) -> _Suspect | None:
     unknown = [clue for clue in error.clues if not clue.signature and _is_own_exception(clue.text)]
     if named:
         signature, clue = min(named, key=lambda pair: _order(pair[0]))
-        # A Ray actor that died of an exception only carries that exception.
+        # Ray's error for an actor that died of an exception only wraps that exception.
         if not (signature.wraps and signature.cause is Cause.RAY_CLUSTER and _raised_inside(error, unknown)):
             sure = error.in_engine or signature.rank is Strength.DECISIVE
             return _Suspect(signature.rank if sure else max(signature.rank, Strength.VAGUE), clue, error)
@@ -121,7 +131,7 @@ def _suspect(error: LoggedError) -> _Suspect | None:
 
 
 def _order(signature: Signature) -> tuple[int, bool, bool]:
-    """Within one traceback. Of equals the first printed counts, which is the first raised."""
+    """Sorts the signatures of one traceback. Among equals the first printed wins, which is the first raised."""
     return (
         max(signature.rank, Strength.VAGUE) if signature.wraps else signature.rank,
         signature.wraps,
@@ -140,13 +150,13 @@ def _is_own_exception(text: str) -> bool:
 def _counts(suspect: _Suspect, start: StartLog, over: bool) -> bool:
     error, signature = suspect.error, suspect.clue.signature
     if start.stop and suspect.clue.line > (start.stop.line or 0):
-        return False  # a shutdown is noisy
+        return False  # errors after a stop was asked for are side effects of the shutdown
     if over or error.in_engine:
         return True
-    # Nothing says that the server died, so the error has to speak for itself.
+    # Nothing says that the server died, so only an error that is serious by itself counts.
     if start.stop or (suspect.rank is not Strength.DECISIVE and markers.OTHER_PROGRAM.search(suspect.clue.text)):
         return False
-    if start.phase == "serving":
+    if start.state.phase == "serving":
         return signature is not None
     return bool(error.frames) or signature is not None
 
@@ -155,7 +165,7 @@ def _from_error(best: _Suspect, suspects: list[_Suspect], start: StartLog, phase
     clue, signature = best.clue, best.clue.signature
     alike = [best, *(one for one in suspects if one.cause is best.cause and not one.error.doubted)]
     phase = phase or _phase(alike, start)
-    if phase == "serving" and best.cause in _OF_THE_LAUNCH:
+    if phase == "serving" and best.cause in _LAUNCH_CAUSES:
         # The launch has been seen to work, so this came with a request or an adapter, and a restart can help.
         signature, clue = None, replace(clue, signature=None)
         best = best._replace(clue=clue)
@@ -182,15 +192,19 @@ def _from_error(best: _Suspect, suspects: list[_Suspect], start: StartLog, phase
 
 
 def _phase(alike: list[_Suspect], start: StartLog) -> Phase | None:
-    if start.phase == "serving" and start.death is None and not alike[0].error.runs_through(markers.STARTUP_FRAME):
+    if (
+        start.state.phase == "serving"
+        and start.death is None
+        and not alike[0].error.runs_through(markers.STARTUP_FRAME)
+    ):
         return "serving"
     for suspect in alike:
         signature = suspect.clue.signature
-        if suspect.error.runs_through(markers.SERVING_FRAME) and start.phase != "startup":
+        if suspect.error.runs_through(markers.SERVING_FRAME) and start.state.phase != "startup":
             return "serving"
         if suspect.error.runs_through(markers.STARTUP_FRAME) or (signature and signature.at_start):
             return "startup"
-    return start.phase
+    return start.state.phase
 
 
 def _hints(alike: list[_Suspect], phase: Phase | None) -> frozenset[Hint]:

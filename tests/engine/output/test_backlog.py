@@ -1,101 +1,55 @@
-"""What is scanned and what is skipped, with made-up costs and a made-up clock."""
+"""What is queued for the scanner, and what is skipped."""
 
-import math
-
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.diagnosis.logs import OOM, SERVING, as_bytes, crash
 from vguard.diagnosis.scanner import LogScanner
-from vguard.engine.output.backlog import ALLOWANCE, CRASH_RESERVE, KEPT, PIECE, SECONDS_PER_BYTE, SHARE_OF_TIME, Backlog
+from vguard.engine.output.backlog import CAPACITY, PIECE, Backlog, OutputPiece
 
-PLAIN, ERROR = b"x" * PIECE, b"ValueError".ljust(PIECE)
-CRASH = b"EngineCore encountered a fatal error.".ljust(PIECE)
-
-
-class Stream:
-    def __init__(self, scanning, skipping=math.inf):
-        """The speeds are in MB/s."""
-        self.now, self.speed, self.skipping = 0.0, scanning * 1e6, skipping * 1e6
-        self.backlog, self.fates = Backlog(self.now), []
-
-    def pour(self, chunks, *, piles_up=True, pause=0.0):
-        for chunk in chunks:
-            self.now += pause
-            self.backlog.add(chunk, self.now, had_piled_up=piles_up)
-            self.work_off(self.backlog.take_due())
-        return self
-
-    def end(self):
-        self.work_off(self.backlog.take_rest())
-        return self
-
-    def work_off(self, pieces):
-        for piece, scanned in pieces:
-            self.fates.append((piece, scanned))
-            cost = len(piece) / (self.speed if scanned else self.skipping)
-            self.backlog.spend(cost, scanned=scanned)
-            self.now += cost
-
-    def skipped(self):
-        return [chunk for chunk, scanned in self.fates if not scanned]
+FILLER = b"x" * (PIECE - 1) + b"\n"
 
 
-def test_however_slow_the_scanner_all_is_read_at_once_while_vllm_does_not_wait():
-    stream = Stream(0.1).pour([PLAIN] * 1000, piles_up=False)
-    assert (stream.skipped(), bool(stream.backlog)) == ([], False)
+def take_all(backlog):
+    entries = []
+    while backlog:
+        entries.append(backlog.take())
+    return entries
 
 
-def test_a_flood_that_is_quick_to_scan_is_read_whole():
-    stream = Stream(190).pour([PLAIN] * 40_000)
-    assert (stream.skipped(), bool(stream.backlog)) == ([], False)
+@given(st.lists(st.sampled_from([0, 1, "call"])))
+def test_streams_and_calls_keep_their_order_of_arrival(kinds):
+    backlog, expected = Backlog(), []
+    for index, kind in enumerate(kinds):
+        if kind == "call":
+            expected.append(lambda: None)
+            backlog.put_call(expected[-1])
+        else:
+            expected.append(OutputPiece(b"%d" % index, kind, None))
+            backlog.put_output(b"%d" % index, kind)
+    assert take_all(backlog) == expected
 
 
-def test_a_burst_of_slow_lines_is_read_whole():
-    assert Stream(2).pour([ERROR * 4] * 8).skipped() == []
+@given(st.lists(st.tuples(st.sampled_from([FILLER, FILLER * 4, b"x", b"a\nb"]), st.integers(1, 60)), max_size=6))
+def test_any_flood_keeps_its_end_and_its_line_count_in_bounded_memory(runs):
+    backlog, chunks = Backlog(), [chunk for chunk, count in runs for _ in range(count)]
+    for chunk in chunks:
+        backlog.put_output(chunk, 0)
+    pieces, whole = take_all(backlog), b"".join(chunks)
+    kept = b"".join(piece.data for piece in pieces)
+    assert whole.endswith(kept)
+    assert min(len(whole), CAPACITY - 3 * PIECE) <= len(kept) <= CAPACITY
+    assert sum(piece.skipped_lines or 0 for piece in pieces) + kept.count(b"\n") == whole.count(b"\n")
 
 
-def test_an_error_in_the_middle_of_a_flood_is_read():
-    stream = Stream(2).pour([*[PLAIN] * 1000, ERROR, ERROR, *[PLAIN] * 1000])
-    assert len(stream.skipped()) > 1900
-    assert ERROR not in stream.skipped()
-
-
-@pytest.mark.parametrize("skipping", [300, 30])
-@pytest.mark.parametrize("after", [5, 1000])
-@pytest.mark.parametrize("flood", [PLAIN, ERROR], ids=["plain", "errors"])
-def test_no_flood_hides_a_crash_or_the_rest_of_its_traceback(flood, after, skipping):
-    rest = b"KeyError: 7".ljust(PIECE)
-    stream = Stream(2, skipping).pour([*[flood] * 3000, CRASH, rest, *[flood] * after]).end()
-    assert {(CRASH, True), (rest, True), (flood, False)} <= set(stream.fates)
-
-
-def test_a_diagnosis_reads_the_last_words_but_not_a_whole_backlog_of_errors():
-    stream = Stream(0.5).pour([*[ERROR] * 1000, PLAIN, b"Killed"])
-    began = stream.now
-    assert stream.end().fates[-2:] == [(PLAIN, True), (b"Killed", True)]
-    assert stream.now - began < 0.3
-
-
-def test_after_a_flood_lines_are_soon_read_at_once_again():
-    stream = Stream(2).pour([ERROR] * 1000)
-    assert stream.backlog
-    assert not stream.pour([b"line\n"] * 500, piles_up=False, pause=0.02).backlog
-
-
-@given(
-    st.lists(st.tuples(st.sampled_from([PLAIN, ERROR, CRASH, b"x", b"ERROR"]), st.integers(1, 200)), max_size=8),
-    st.floats(0.5, 500),
-)
-def test_any_flood_keeps_its_order_and_costs_bounded_time_and_memory(runs, speed):
-    chunks = [chunk for chunk, count in runs for _ in range(count)]
-    stream = Stream(speed).pour(chunks)
-    rest = list(stream.backlog.take_rest())
-    assert [chunk for chunk, _ in stream.fates + rest] == chunks
-    assert sum(len(chunk) for chunk, _ in rest) <= KEPT
-    most = ALLOWANCE + CRASH_RESERVE + 2 * PIECE / stream.speed + sum(map(len, chunks)) * SECONDS_PER_BYTE
-    assert stream.now * (1 - SHARE_OF_TIME) <= most
+def test_a_flood_pushes_out_neither_the_other_stream_nor_a_call():
+    backlog = Backlog()
+    backlog.put_output(b"Killed\n", 1)
+    backlog.put_call(print)
+    backlog.put_output(FILLER * 200, 0)
+    killed, call, first, second, *_ = take_all(backlog)
+    assert (killed, call) == (OutputPiece(b"Killed\n", 1, None), print)
+    assert first.skipped_lines > 100 and second.skipped_lines is None
 
 
 @given(st.integers(0, 3000), st.integers(1, 3000))
@@ -105,7 +59,7 @@ def test_skipping_keeps_the_line_numbers_and_never_takes_a_prompt_for_an_error(s
     start += len(as_bytes(SERVING))
     scanner = LogScanner(one_start=True)
     scanner.feed(log[:start])
-    scanner.skip(log[start : start + length])
+    scanner.skip(log[start : start + length].count(b"\n"))
     scanner.feed(log[start + length :])
     diagnosis = scanner.diagnose()
     assert diagnosis.cause == "engine_bug"

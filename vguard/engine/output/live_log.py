@@ -1,95 +1,103 @@
-"""The log scanner of one start, made safe for the pump's threads and the loop to share."""
+"""Scans the log of one start in a thread of its own, so that neither vLLM nor the supervisor's loop waits for it."""
 
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from concurrent.futures import Future
 
-from vguard.core.failure import Cause, Diagnosis, HostEvidence, LoggedFigures
-from vguard.engine.output.backlog import Backlog
+from vguard.core.failure import Diagnosis, HostEvidence, LoggedFigures
+from vguard.engine.output.backlog import Backlog, Call, OutputPiece
 
 log = logging.getLogger(__name__)
 
+# A restart waits for the diagnosis, so scanning the backlog gets this much CPU time. After that, only the end of each
+# stream is scanned. CPU time, because a busy machine is no reason to skip anything.
+CATCH_UP_SECONDS = 1.5
+END_OF_LOG = 2**18  # bytes
+
 
 class LiveLog:
-    """Neither the scanner's faults nor its slowness hold up the output."""
+    """Only the scanning thread changes the scanner. Marks and diagnoses queue up behind the output before them.
+
+    The properties never wait: they tell what has been scanned so far.
+    """
 
     def __init__(self) -> None:
+        # Imported here, after vLLM has been spawned, so that the launch does not wait for the patterns to compile.
         from vguard.diagnosis.scanner import LogScanner
 
         self._scanner = LogScanner(one_start=True)
-        self._lock = threading.Lock()
         self._warned: set[str] = set()
-        self._backlogs: dict[int, Backlog] = {}
         self.bytes_seen = 0
         self.last_output = time.monotonic()
+        self._changed = threading.Condition()  # guards the fields below, and is never held while scanning
+        self._backlog = Backlog()
+        self._catch_up_left: float | None = None  # seconds; None while no diagnosis is due
+        self._closed = False
+        self._scanning = False
+        with self._changed:
+            self._wake_scanner()
 
-    def feed(self, chunk: bytes, stream: int, *, had_piled_up: bool = False) -> None:
-        with self._lock:
+    def feed(self, chunk: bytes, stream: int) -> None:
+        with self._changed:
             self.bytes_seen += len(chunk)
             self.last_output = time.monotonic()
-            if stream not in self._backlogs:
-                self._backlogs[stream] = Backlog(self.last_output)
-            backlog = self._backlogs[stream]
-            backlog.add(chunk, self.last_output, had_piled_up=had_piled_up)
-            self._work_off(backlog.take_due(), stream)
+            self._backlog.put_output(chunk, stream)
+            self._wake_scanner()
 
-    def is_behind(self, stream: int) -> bool:
-        return bool(self._backlogs.get(stream))
+    def close(self) -> None:
+        """The output has ended, so the thread ends with the backlog. Marks and diagnoses still work afterwards."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
 
-    def catch_up(self, stream: int) -> None:
-        """Scans a part of what was put off."""
-        with self._lock:
-            if backlog := self._backlogs.get(stream):
-                self._read(backlog.take(), True, stream)
+    @property
+    def is_done(self) -> bool:
+        """Closed, and scanned to the end."""
+        return not self._scanning
 
-    def _work_off(self, pieces: Iterator[tuple[bytes, bool]], stream: int) -> None:
-        # In CPU time, so that a busy machine or a stopped vguard is no reason to skip anything.
-        began = time.thread_time()
-        for piece, scan in pieces:
-            self._read(piece, scan, stream)
-            self._backlogs[stream].spend((now := time.thread_time()) - began, scanned=scan)
-            began = now
-
-    def _read(self, chunk: bytes, scan: bool, stream: int) -> None:
-        try:
-            if scan:
-                self._scanner.feed(chunk, stream)
-            else:
-                self._scanner.skip(chunk, stream)
-                self._warn_once("skip", "vLLM logs faster than can be read for diagnosis; some is only passed on")
-        except Exception as error:
-            self._warn_once("fault", f"part of vLLM's log could not be read for diagnosis: {error!r}")
-
-    def _warn_once(self, kind: str, text: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            log.warning(text)
+    def hurry(self) -> None:
+        """A diagnosis is due: limit the time that the backlog may take."""
+        with self._changed:
+            if self._catch_up_left is None:
+                self._catch_up_left = CATCH_UP_SECONDS
 
     def mark_serving(self) -> None:
-        with self._lock:
-            self._scanner.mark_serving()
+        self._queue_call(self._scanner.mark_serving)
 
     def mark_alive(self) -> None:
-        with self._lock:
-            self._scanner.mark_alive()
+        known_alarms = self.alarms
+
+        def mark() -> None:
+            # The engine may have done its work before an error that was still in the backlog, unknown to the caller.
+            if self.alarms == known_alarms:
+                self._scanner.mark_alive()
+
+        self._queue_call(mark)
 
     def diagnose(self, host: HostEvidence, *, ended: bool) -> Diagnosis:
-        with self._lock:
-            for stream, backlog in self._backlogs.items():
-                self._work_off(backlog.take_rest(), stream)
+        """Waits for the backlog to be scanned, so call it outside the loop."""
+        from vguard.diagnosis.host_evidence import undiagnosed  # late for the same reason as the scanner
+
+        result: Future[Diagnosis] = Future()
+
+        def conclude() -> None:
+            with self._changed:
+                self._catch_up_left = None
             try:
                 if ended:
                     self._scanner.finish()
-                return self._scanner.diagnose(host)
+                result.set_result(self._scanner.diagnose(host))
             except Exception as error:
-                cause = Cause.HANG if host.hang else Cause.SILENT_DEATH
-                return Diagnosis(cause, host.phase, f"the log could not be read for a cause: {error!r}")
+                result.set_result(undiagnosed(host, f"the log could not be read for a cause: {error!r}"))
+
+        self.hurry()
+        self._queue_call(conclude)
+        return result.result()
 
     @property
     def figures(self) -> LoggedFigures:
-        with self._lock:
-            return self._scanner.figures
+        return self._scanner.figures
 
     @property
     def stage(self) -> str | None:
@@ -110,3 +118,51 @@ class LiveLog:
     @property
     def alarms(self) -> int:
         return self._scanner.alarms
+
+    def _queue_call(self, call: Call) -> None:
+        with self._changed:
+            self._backlog.put_call(call)
+            self._wake_scanner()
+
+    def _wake_scanner(self) -> None:
+        if not self._scanning:
+            threading.Thread(target=self._scan_backlog, name="log-scanner", daemon=True).start()
+            self._scanning = True
+        self._changed.notify()
+
+    def _scan_backlog(self) -> None:
+        spent = 0.0
+        while (entry := self._next_entry(spent)) is not None:
+            began = time.thread_time()
+            try:
+                if isinstance(entry, OutputPiece):
+                    self._scan(entry)
+                else:
+                    entry()
+            except Exception as error:
+                self._warn_once("fault", f"part of vLLM's log could not be read for diagnosis: {error!r}")
+            spent = time.thread_time() - began
+
+    def _next_entry(self, spent: float) -> OutputPiece | Call | None:
+        """Waits for one; None ends the thread. `spent` is the CPU time that the previous entry took."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._backlog or self._closed)
+            if not self._backlog:
+                self._scanning = False
+                return None
+            if self._catch_up_left is not None:
+                self._catch_up_left -= spent
+                if self._catch_up_left <= 0:
+                    self._backlog.keep_newest(END_OF_LOG)
+            return self._backlog.take()
+
+    def _scan(self, piece: OutputPiece) -> None:
+        if piece.skipped_lines is not None:
+            self._scanner.skip(piece.skipped_lines, piece.stream)
+            self._warn_once("skip", "vLLM logs faster than can be read for diagnosis; some is only passed on")
+        self._scanner.feed(piece.data, piece.stream)
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning(text)

@@ -6,9 +6,9 @@ import threading
 import time
 from collections import deque
 
-ROOM = 2 * 2**20  # of vLLM's output held for a slow reader; beyond it vLLM waits, as it would without vguard
-MOST_LINES = 1000  # of vguard's own held likewise; beyond it the oldest go
-LINE_TIMEOUT = 1.0  # how long one of them waits for vLLM to finish its line
+ROOM = 2 * 2**20  # bytes of vLLM's output held for a slow reader; beyond it vLLM waits, as it would without vguard
+MOST_LINES = 1000  # of vguard's own lines held for a slow reader; beyond it the oldest are dropped
+LINE_TIMEOUT = 1.0  # how long a line of vguard's waits for vLLM to finish its own line
 
 
 class Outlet:

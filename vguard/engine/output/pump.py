@@ -1,36 +1,33 @@
-"""Copies one start's output to the outlets, and shows it to the log scanner on the way."""
+"""Copies one start's output to the outlets, and queues it for the log scanner."""
 
 import contextlib
 import fcntl
 import os
-import select
 import threading
 
 from vguard.engine.output.live_log import LiveLog
 from vguard.engine.output.outlet import Outlet, Outlets
 
 CHUNK = 2**18  # also the size of the pipes: each chunk costs a hand-over between threads
-PILED_UP = 2**15  # half of a pipe of the default size
-QUIET_MS = 50
-LAST_WORDS = 2 * 2**20  # more than a pipe holds
+READ_AFTER_DEATH = 2 * 2**20  # bytes read from a dead vLLM although the outlet is full; more than a pipe holds
 
 
 class OutputPump:
     def __init__(self, outlets: Outlets) -> None:
         self._ending = False
-        self._threads: list[threading.Thread] = []
+        self._log: LiveLog | None = None
         # Where stdout and stderr are one file, one pipe keeps their order.
         self._pipes = {outlet: os.pipe() for outlet in dict.fromkeys((outlets.out, outlets.err))}
         for reader, _ in self._pipes.values():
-            with contextlib.suppress(OSError):  # over the user's quota, the default size does too
+            with contextlib.suppress(OSError):  # refused if the user's quota is used up; the default size works too
                 fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, CHUNK)
+        self._open_streams = set(range(len(self._pipes)))
         self.inlets = (self._pipes[outlets.out][1], self._pipes[outlets.err][1])
 
     def start(self, log: LiveLog) -> None:
+        self._log = log
         for stream, (outlet, (reader, _)) in enumerate(self._pipes.items()):
-            thread = threading.Thread(target=self._copy, args=(reader, outlet, log, stream), name="pump", daemon=True)
-            self._threads.append(thread)
-            thread.start()
+            threading.Thread(target=self._run, args=(reader, outlet, log, stream), name="pump", daemon=True).start()
 
     def discard(self) -> None:
         """Instead of `start`."""
@@ -43,25 +40,31 @@ class OutputPump:
             os.close(fd)
 
     def drain(self) -> None:
-        """The tree is dead. Read its last words even if the outlet is full, since the cause is among them."""
+        """vLLM is dead. Read the rest of its output even if the outlet is full, since the cause is in it."""
         self._ending = True
+        if self._log:
+            self._log.hurry()
 
     @property
     def is_done(self) -> bool:
-        return not any(thread.is_alive() for thread in self._threads)
+        """The pipes have ended, and the log has been scanned to its end."""
+        return self._log is None or self._log.is_done
+
+    def _run(self, reader: int, outlet: Outlet, log: LiveLog, stream: int) -> None:
+        try:
+            self._copy(reader, outlet, log, stream)
+        finally:
+            self._open_streams.remove(stream)
+            if not self._open_streams:
+                log.close()
 
     def _copy(self, reader: int, outlet: Outlet, log: LiveLog, stream: int) -> None:
-        overdraft = LAST_WORDS
-        readable = select.poll()
-        readable.register(reader, select.POLLIN)
+        extra_room = READ_AFTER_DEATH
         with open(reader, "rb", buffering=0) as pipe:
             while chunk := pipe.read(CHUNK):
                 outlet.put(chunk)
-                log.feed(chunk, stream, had_piled_up=len(chunk) >= PILED_UP)
-                while not outlet.wait_for_room(0 if self._ending and overdraft > 0 else 0.1):
-                    if self._ending and overdraft > 0:
-                        overdraft -= len(chunk)
+                log.feed(chunk, stream)
+                while not outlet.wait_for_room(0 if self._ending and extra_room > 0 else 0.1):
+                    if self._ending and extra_room > 0:
+                        extra_room -= len(chunk)
                         break
-                if log.is_behind(stream) and not readable.poll(QUIET_MS):
-                    while log.is_behind(stream) and not readable.poll(0):
-                        log.catch_up(stream)
