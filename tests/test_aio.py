@@ -32,7 +32,7 @@ def test_a_job_that_loses_its_cancellation_still_ends(then, said):
     assert said == []
 
 
-@pytest.mark.parametrize(("again", "expected"), [(True, [1, 4, 16, 64, 256, 1024, 3600, 3600]), (False, [])])
+@pytest.mark.parametrize(("again", "expected"), [(True, [1, 4, 16, 64, 256, 300, 300, 300]), (False, [])])
 def test_a_failing_job_is_begun_anew_after_growing_pauses_only_if_asked(again, expected, said, monkeypatch):
     pauses = []
 

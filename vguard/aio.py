@@ -8,11 +8,20 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from tenacity import AsyncRetrying, retry_if_result, wait_exponential
+from tenacity import (
+    AsyncRetrying,
+    retry_if_exception_type,
+    retry_if_result,
+    stop_after_delay,
+    wait_exponential,
+    wait_fixed,
+)
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+THREAD_TIMEOUT = 120.0  # for the host's process limit, which counts threads, to leave room for one
 
 
 async def in_thread(call: Callable[[], T]) -> T:
@@ -26,7 +35,15 @@ async def in_thread(call: Callable[[], T]) -> T:
             except Exception as error:
                 result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    async def start() -> None:
+        threading.Thread(target=run, daemon=True).start()
+
+    await AsyncRetrying(
+        retry=retry_if_exception_type(RuntimeError),
+        wait=wait_fixed(0.5),
+        stop=stop_after_delay(THREAD_TIMEOUT),
+        reraise=True,
+    )(start)
     return await asyncio.wrap_future(result)
 
 
@@ -37,6 +54,7 @@ def to_next_beat(period: float) -> float:
 
 
 CANCEL_AGAIN = 0.1
+LONGEST_PAUSE = 300.0  # before a job that keeps failing is begun anew
 
 
 def _cancel(task: "asyncio.Task[None]") -> None:
@@ -61,7 +79,7 @@ class BackgroundJobs:
 
     async def _run(self, name: str, job: Callable[[], Coroutine[Any, Any, None]], again: bool) -> None:
         retrying = AsyncRetrying(
-            retry=retry_if_result(lambda failed: failed and again), wait=wait_exponential(exp_base=4, max=3600)
+            retry=retry_if_result(lambda failed: failed and again), wait=wait_exponential(exp_base=4, max=LONGEST_PAUSE)
         )
         await retrying(self._fails, name, job)
 

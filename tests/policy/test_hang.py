@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vguard.core.gpu import Gpu
-from vguard.core.samples import EngineSample, ProbeAnswer, ProbeOutcome
+from vguard.core.samples import CpuUse, EngineSample, ProbeAnswer, ProbeOutcome
 from vguard.core.version import Version
 from vguard.launch.read import read_command
-from vguard.policy.hang.judge import CheckLoop, HangJudge, ProbeEngine, ReportHang, ScrapeMetrics, Warn
+from vguard.policy.hang.judge import CheckLoop, CheckTokenizer, HangJudge, ProbeEngine, ReportHang, ScrapeMetrics, Warn
 from vguard.policy.hang.signs import gpus_are_idle
 from vguard.policy.hang.timeouts import HangTimeouts, is_all_local
 from vguard.releases.known import NEWEST
@@ -43,9 +43,11 @@ class World:
         self.cores = [Core() for _ in range(engines)]
         self.core = self.cores[0]
         self.metrics = self.answers = self.obeys_rank = True
-        self.asleep = self.gpus_idle = self.queue_is_long = self.prefills = self.logs_requests = False
-        self.stopped = self.reply = self.loop = None
-        self.completed = 0
+        self.asleep = self.gpus_idle = self.queue_is_long = self.prefills = self.metrics_fail = False
+        self.streams = True  # False for a pooling model, whose probe has no early status line
+        self.flood = None  # where clients' text queues: "tokenize", "route" (the probe's own) or "both"
+        self.engine_spins = False
+        self.stopped = self.reply = self.loop = self.long_call = None
         self.asks, self.warnings, self.verdicts, self.pending = [], [], [], {}
         self.set(**state)
 
@@ -59,7 +61,11 @@ class World:
         while self.now < began + seconds:
             self.now += self.STEP
             self._work()
-            self.judge.saw_host(self.now, self.stopped, self.gpus_idle, self.completed)
+            self.judge.saw_host(self.now, self.stopped, self.gpus_idle)
+            works = self.engine_spins or any(core.requests and not core.frozen for core in self.cores)
+            self.judge.saw_cpu(self.now, CpuUse(self.STEP, self.STEP * bool(self.flood), self.STEP * works))
+            if self.long_call:
+                self.judge.saw_long_call(self.now, self.long_call)
             for action in self.judge.decide(self.now):
                 self._take(action)
             if self.answers:
@@ -69,7 +75,6 @@ class World:
         return None
 
     def _work(self):
-        self.completed += self.logs_requests
         for core in self.cores:
             if core.requests and core.works and not core.frozen:
                 core.kv, core.tokens = (core.kv + 0.001, core.tokens) if self.prefills else (core.kv, core.tokens + 9)
@@ -80,7 +85,7 @@ class World:
         elif isinstance(action, ReportHang):
             self.verdicts.append(action.reason)
         else:
-            assert isinstance(action, ProbeEngine) or type(action) not in self.pending
+            assert isinstance(action, ProbeEngine | CheckTokenizer) or type(action) not in self.pending
             self.pending[type(action)] = action
             self.asks += [self.now] * isinstance(action, ProbeEngine)
 
@@ -90,10 +95,14 @@ class World:
                 str(n): EngineSample((core.tokens, core.kv), core.tokens, core.requests, self.asleep)
                 for n, core in enumerate(self.cores)
             }
-            self.judge.scraped(self.now, samples if self.metrics else {})
+            self.judge.scraped(self.now, None if self.metrics_fail else samples if self.metrics else {})
         if self.pending.pop(CheckLoop, None):
             self.judge.loop_checked(self.now, self.loop)
-        if ask := self.pending.get(ProbeEngine):
+        if self.flood not in ("tokenize", "both") and self.pending.pop(CheckTokenizer, None):
+            self.judge.tokenizer_answered()
+        if self.flood not in ("route", "both") and (ask := self.pending.get(ProbeEngine)):
+            if self.streams and not self.reply:
+                self.judge.stream_opened()
             core = self.cores[int(ask.rank or 0) if self.obeys_rank else 0]
             if self.reply or not (core.frozen or self.queue_is_long):
                 core.tokens += self.reply is None
@@ -145,12 +154,17 @@ def test_a_request_between_two_scrapes_ends_the_idle_time():
         ({"step_timeout": 1200}, {}, 1230, 1275),
         ({}, {"stopped": "EngineCore"}, 20, 24),
         ({}, {"stopped": "vllm", "answers": False}, 20, 24),
-        ({}, {"stopped": "EngineCore", "metrics": False, "logs_requests": True}, 20, 28),
+        ({}, {"stopped": "EngineCore", "metrics": False}, 20, 28),
         ({}, {"gpus_idle": True}, 90, 135),
-        ({}, {"gpus_idle": True, "metrics": False, "logs_requests": True}, 90, 160),
+        ({}, {"gpus_idle": True, "metrics": False}, 90, 160),
         ({"all_local": False}, {"gpus_idle": True}, 330, 375),
         ({}, {"answers": False}, 330, 375),
-        ({}, {"metrics": False, "loop": LOOP_SILENT, "logs_requests": True}, 330, 400),
+        ({}, {"metrics": False, "loop": LOOP_SILENT}, 330, 400),
+        ({}, {"streams": False}, 330, 380),
+        ({}, {"metrics_fail": True}, 330, 380),
+        ({}, {"flood": "tokenize"}, 330, 375),
+        ({}, {"flood": "both", "stopped": "EngineCore"}, 20, 24),
+        ({}, {"flood": "both", "loop": LOOP_SILENT}, 330, 400),
         ({"timeout": 5}, {}, 5, 10),
         ({"timeout": 900}, {"stopped": "EngineCore", "gpus_idle": True}, 900, 910),
     ],
@@ -217,16 +231,50 @@ def test_a_leap_of_the_clock_is_no_verdict_until_the_counters_have_been_read_aga
     assert world.run(60) is None
 
 
-def test_without_metrics_the_access_log_is_progress():
-    world = World(5, metrics=False, logs_requests=True, queue_is_long=True)
-    assert world.run(600) is None
-    assert world.asks == []
+@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize("flood", ["route", "both"])
+@pytest.mark.parametrize(("timeout", "gpus_idle"), [(20, False), (None, True)])
+def test_a_probe_that_waits_behind_the_tokenizer_says_nothing_of_the_engine(timeout, gpus_idle, flood, streams):
+    world = World(timeout, streams=streams)
+    world.run(60)
+    world.set(flood=flood, gpus_idle=gpus_idle)
+    assert world.run(3000) is None
+    assert "API server is too busy" in world.judge.unseen
+    world.set(flood=None)
+    assert world.run(60) is None
+    assert world.judge.unseen is None
 
 
-def test_with_metrics_it_is_not():
-    world = busy(5, logs_requests=True)
+def test_an_engine_that_froze_during_a_flood_is_given_its_time_from_the_floods_end():
+    world = World(20, flood="both")
     world.core.frozen = True
-    assert world.run(10)
+    assert world.run(500) is None
+    world.set(flood=None)
+    assert 20 <= world.run(100) <= 30
+
+
+def test_with_failing_metrics_an_engine_that_uses_the_cpu_may_only_have_a_long_queue():
+    world = World(5, metrics_fail=True, queue_is_long=True, engine_spins=True)
+    assert world.run(500) is None
+    assert "see why /metrics fails" in world.warnings[0]
+    assert "a full queue looks like a hang" in world.judge.unseen
+
+
+def test_a_long_call_is_no_hang_while_it_lasts_up_to_an_hour():
+    world = busy(20, long_call=1, gpus_idle=True)
+    world.core.frozen = True
+    assert world.run(3000) is None
+    world.set(long_call=2)
+    assert 3600 <= world.run(4000) <= 3650
+
+
+@pytest.mark.parametrize("state", [{"long_call": None}, {"stopped": "EngineCore"}])
+def test_a_long_call_is_no_excuse_once_it_has_ended_or_the_engine_is_stopped(state):
+    world = busy(20, long_call=1)
+    world.core.frozen = True
+    assert world.run(600) is None
+    world.set(**state)
+    assert 20 <= world.run(100) <= 40
 
 
 @pytest.mark.parametrize("loop", [None, SERVED])
@@ -361,7 +409,9 @@ HEALTHY = st.fixed_dictionaries(
         "requests": st.lists(st.sampled_from([0, 1, 500]), min_size=2, max_size=2),
         "metrics": st.booleans(),
         "asleep": st.booleans(),
-        "logs_requests": st.booleans(),
+        "metrics_fail": st.booleans(),
+        "streams": st.booleans(),
+        "flood": st.sampled_from([None, "tokenize", "route", "both"]),
         "reply": st.sampled_from([None, REFUSED, FULL]),
         "loop": st.sampled_from([None, SERVED]),
     }
@@ -409,3 +459,24 @@ def test_idle_gpus(figures, idle):
 )
 def test_idle_gpus_shorten_the_wait_only_if_every_worker_is_known_to_be_in_sight(command, version, gpu_count, local):
     assert is_all_local(read_command(shlex.split(command), {}, version), gpu_count) == local
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "given", "plain", "idle_gpus"),
+    [
+        ("", {}, None, 330, 90),
+        ("--profiler-config.profiler torch", {}, None, 1800, 1800),
+        ("", {"VLLM_TORCH_PROFILER_DIR": "/traces"}, None, 1800, 1800),
+        ("", {"VLLM_SERVER_DEV_MODE": "1"}, None, 1800, 1800),
+        ("", {"VLLM_SERVER_DEV_MODE": "0"}, None, 330, 90),
+        ("", {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}, None, 1800, 1800),
+        ("", {"VLLM_SERVER_DEV_MODE": "1"}, 20, 20, 20),
+        ("--enable-lora", {}, None, 330, 330),
+        ("--enable-fault-tolerance", {}, None, 450, 210),
+        ("--fault-tolerance-config.engine_recovery_timeout_sec 900", {}, None, 1230, 990),
+        ("--fault-tolerance-config.engine_recovery_timeout_sec 900", {}, 20, 920, 920),
+    ],
+)
+def test_a_launch_that_allows_long_work_is_given_longer(words, env, given, plain, idle_gpus):
+    timeouts = HangTimeouts.for_launch(given, read_command(shlex.split(f"vllm serve m {words}"), env, NEWEST), 1)
+    assert (timeouts.plain, timeouts.idle_gpus) == (plain, idle_gpus)

@@ -1,6 +1,7 @@
 """The state machine, with values and a made-up clock."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -134,6 +135,43 @@ def test_obstacles_that_take_turns_do_not_wait_for_ever():
     assert run.state.outcome == 75
 
 
+NO_ROOM = e.SpawnFailed("cannot run vllm: Resource temporarily unavailable", not_found=False)
+MISSING = e.SpawnFailed("cannot run vllm: No such file or directory", not_found=True)
+
+
+@pytest.mark.parametrize("failure", [NO_ROOM, MISSING])
+def test_a_spawn_that_fails_for_a_while_is_tried_again_at_no_cost(failure):
+    run, lines = Run(max_restarts=1), []
+    run.serve()
+    run.crash()
+    for _ in range(10):
+        run.start()
+        lines += of(run.send(failure), e.Say)
+    run.serve()
+    assert (run.state.public, run.state.restarts, len(lines)) == ("serving", 1, 1)
+
+
+@pytest.mark.parametrize(("failure", "status", "seconds"), [(NO_ROOM, 75, 120), (MISSING, 127, 0)])
+def test_a_first_spawn_that_goes_on_failing_ends_it(failure, status, seconds):
+    run = Run()
+    run.state = replace(run.state, due=0)
+    while run.state.outcome is None:
+        run.start()
+        run.send(failure)
+    assert (run.state.outcome, run.now) == (status, seconds)
+
+
+def test_a_start_that_is_prepared_for_a_checkpoint_serves_only_once_restored():
+    run = Run("--checkpoint-prepare-on-startup")
+    for waiting in ("starting", "restarting"):
+        run.serve()
+        assert run.state.public == waiting
+        assert "/checkpoint/restore" in run.state.reason
+        assert only(run.send(e.Restored()), e.Say).text.startswith("serving at")
+        assert (run.state.public, run.state.reason) == ("serving", "")
+        run.crash()
+
+
 def test_what_will_not_go_is_named():
     run = Run()
     run.serve()
@@ -240,11 +278,13 @@ def test_invariants_hold_in_any_order_of_events(data, mode, budget):
     """The world answers what it was asked, at any later time, with signals and failures in between."""
     run = Run(mode=mode, max_restarts=budget)
     owed, alive, stop_asked, restart_asked, unstable = [], False, False, False, 0
-    shield = e.HoldRequests()
+    shield, at_once = e.HoldRequests(), []
     for _ in range(60):
         choices = ["tick"] * 3 + ["owed"] * 8 * bool(owed) + ["answer", "exit", "hang"] * 2 * alive
         choice = data.draw(st.sampled_from([*choices, "stop", "restart", "reset"]))
+        choice = "spawn" if at_once else choice
         event = {
+            "spawn": at_once and at_once.pop(),
             "tick": e.Tick(),
             "answer": e.BeganServing(LoggedFigures(), run.now),
             "exit": e.Died("exited", 0),
@@ -265,7 +305,8 @@ def test_invariants_hold_in_any_order_of_events(data, mode, budget):
                     assert not alive
                     assert not stop_asked
                     assert mode == "act" or (launch == run.policy.base and run.state.starts == 1)
-                    alive, unstable = True, max(unstable, run.state.spent)
+                    alive, unstable = data.draw(st.sampled_from([True] * 5 + [False])), max(unstable, run.state.spent)
+                    at_once = [] if alive else [NO_ROOM]
                 case e.Diagnose(_, kill):
                     assert kill == (mode == "act")
                     phase = "serving" if before.run_state is RunState.SERVING else "startup"
@@ -274,12 +315,12 @@ def test_invariants_hold_in_any_order_of_events(data, mode, budget):
                     owed.append(e.Cleared())
                 case e.SendSignal():
                     assert stop_asked or restart_asked
-                case e.ForwardRequests() | e.HoldRequests() | e.RefuseRequests():
-                    assert shield != e.RefuseRequests()
+                case e.ForwardRequests() | e.HoldRequests() | e.TurnRequestsAway():
+                    assert shield != e.TurnRequestsAway()
                     shield = action
                 case e.SaveHistory():
                     assert mode == "act"
-        assert (shield == e.RefuseRequests()) == (run.state.outcome is not None)
+        assert (shield == e.TurnRequestsAway()) == (run.state.outcome is not None)
         assert (shield == e.ForwardRequests()) == (run.state.run_state is RunState.SERVING)
         assert unstable <= budget
         assert before.outcome is None or run.state.outcome == before.outcome

@@ -1,9 +1,24 @@
-from types import SimpleNamespace
+import asyncio
 
 import pytest
 
-from vguard.core.gpu import Gpu
+from vguard.core.failure import HostEvidence
+from vguard.core.gpu import Gpu, Xid
 from vguard.supervisor.host_record import HostRecorder
+
+
+class Monitor:
+    trouble = "it takes no samples"
+
+    def __init__(self, gpus=(), xids=()):
+        self.gpus, self.xids, self.sampled_at = gpus, list(xids), 0
+
+    def refresh(self):
+        pass
+
+    def take_xids(self):
+        taken, self.xids = tuple(self.xids), []
+        return taken
 
 
 def using(gib, preloaded=0):
@@ -21,6 +36,15 @@ def using(gib, preloaded=0):
     ],
 )
 def test_a_restart_waits_only_for_memory_that_the_last_start_still_holds(before, alive, after, waits):
-    recorder = HostRecorder(SimpleNamespace(gpus=using(alive)))
+    recorder = HostRecorder(Monitor(using(alive)))
     recorder.began_with(using(before))
     assert (recorder.unreleased(after) is not None) == waits
+
+
+def test_xids_that_vguards_own_kill_may_have_raised_are_no_evidence():
+    monitor = Monitor(xids=[Xid(0, 13)])  # of the start before
+    recorder = HostRecorder(monitor)
+    monitor.xids.append(Xid(0, 31))
+    asyncio.run(recorder.before_kill())
+    monitor.xids += [Xid(1, 43), Xid(1, 79)]
+    assert asyncio.run(recorder.complete(HostEvidence("serving"))).xids == (Xid(0, 31), Xid(1, 79))

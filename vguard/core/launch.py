@@ -107,6 +107,7 @@ class Endpoint:
 
     host: str | None = None  # as vLLM binds it; None is every IPv4 address
     port: int = 8000
+    port_count: int = 1  # from `port` on: with --data-parallel-multi-port-external-lb, each rank has a server
     uds: str | None = None  # replaces host and port
     tls: bool = False
     api_keys: tuple[str, ...] = field(default=(), repr=False)

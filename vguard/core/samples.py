@@ -44,6 +44,15 @@ class EngineSample:
 
 
 @dataclass(frozen=True)
+class CpuUse:
+    """Seconds of CPU time that vLLM's processes used between two looks."""
+
+    over: float  # the seconds between the looks
+    api_server: float
+    engine: float | None  # with its workers; None if some of them are out of sight
+
+
+@dataclass(frozen=True)
 class ProcessIo:
     """Bytes since the process began."""
 

@@ -5,6 +5,7 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from vguard.engine.output.pump import OutputPump
 from vguard.engine.process.tree import ProcessTree
 from vguard.launch.edit import command_line, environment
 from vguard.launch.endpoint import endpoint
+from vguard.releases.long_work import logged_calls
 
 if TYPE_CHECKING:
     import httpx
@@ -34,7 +36,7 @@ class Engine:
         self.endpoint = endpoint(launch)
         self.has_served = False
         self.tree = tree
-        self.log = LiveLog()
+        self.log = LiveLog(logged_calls(launch))
         self._pump = pump
         self._processes: dict[tuple[int, int], psutil.Process] = {}
         self._file_work: asyncio.Task[None] | None = None
@@ -42,10 +44,13 @@ class Engine:
 
     @classmethod
     async def start(cls, launch: Launch, outlets: Outlets) -> "Engine":
-        """Raises OSError if the command cannot be run."""
+        """Raises OSError if the command cannot be run, and RuntimeError if the host has no room for a thread."""
         tree, pump = ProcessTree(), OutputPump(outlets)
         try:
             await tree.start(command_line(launch), environment(launch), pump.inlets)
+        except OSError:
+            pump.discard()
+            raise
         finally:
             pump.close_inlets()
         return cls(launch, tree, pump)
@@ -59,10 +64,17 @@ class Engine:
         return list(self.tree.ended)
 
     @cached_property
-    def client(self) -> "httpx.AsyncClient":
+    def clients(self) -> "dict[int, httpx.AsyncClient]":
+        """One for each of its HTTP servers, by port."""
         from vguard.engine.probes.health import client_for
 
-        return client_for(self.endpoint)
+        first = self.endpoint.port
+        ports = range(first, first + self.endpoint.port_count)
+        return {port: client_for(replace(self.endpoint, port=port)) for port in ports}
+
+    @property
+    def client(self) -> "httpx.AsyncClient":
+        return self.clients[self.endpoint.port]
 
     def processes(self) -> list[psutil.Process]:
         """The living processes, the top one first."""
@@ -143,7 +155,7 @@ class Engine:
     async def close(self, *, spare: bool = False) -> None:
         """Remove what the tree left behind; with `spare`, leave it and its processes as they are."""
         await self.tree.close(spare=spare)
-        if "client" in self.__dict__:
-            await self.client.aclose()
+        for client in self.__dict__.get("clients", {}).values():
+            await client.aclose()
         if not spare:
             await self._work_on_files(self.tree.shm.remove)

@@ -20,6 +20,8 @@ def endpoint(launch: Launch) -> Endpoint:
     headless = _dispatches(launch) and (bool(launch.switch("--headless")) or (servers is not None and servers < 1))
     # uvicorn turns TLS on with a certificate alone, whose file may hold the key as well.
     tls = bool(launch.text("--ssl-certfile"))
+    has_port_for_each_rank = _dispatches(launch) and launch.switch("--data-parallel-multi-port-external-lb")
+    ranks = launch.integer("--data-parallel-size-local") if has_port_for_each_rank and not uds else 1
     unprobeable = None
     if headless:
         unprobeable = "it is headless"
@@ -32,6 +34,7 @@ def endpoint(launch: Launch) -> Endpoint:
     return Endpoint(
         host=launch.text("--host") or None,
         port=DEFAULT_PORT if port is None else port,
+        port_count=max(1, ranks or 1),
         uds=uds,
         tls=tls,
         api_keys=_api_keys(launch),

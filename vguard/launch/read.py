@@ -18,6 +18,10 @@ _ENDPOINT_FLAGS = (
     *("--host", "--port", "--uds", "--api-key", "--headless", "--grpc", "--api-server-count"),
     *("--ssl-keyfile", "--ssl-certfile", "--ssl-cert-reqs", "--data-parallel-multi-port-external-lb"),
     *("--enable-sleep-mode", "--kv-transfer-config", "--ec-transfer-config"),  # when a request could do harm
+    *("--data-parallel-size-local", "--checkpoint-prepare-on-startup"),  # when it is ready
+    *("--skip-tokenizer-init", "--tokens-only"),  # what it can be asked
+    *("--profiler-config", "--weight-transfer-config"),  # when it may stand still
+    *("--enable-fault-tolerance", "--fault-tolerance-config"),
 )
 
 

@@ -25,7 +25,7 @@ class ReadinessChecked:
 @dataclass(frozen=True)
 class SpawnFailed:
     reason: str
-    not_found: bool  # the command cannot be run at all, as opposed to not just now
+    not_found: bool  # the command is missing, or cannot be executed
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class BeganServing:
 
     figures: LoggedFigures
     epoch: float
+
+
+@dataclass(frozen=True)
+class Restored:
+    """An engine that came up prepared for a checkpoint has been restored, and can generate."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,7 @@ Event = (
     | ReadinessChecked
     | SpawnFailed
     | BeganServing
+    | Restored
     | Died
     | Diagnosed
     | Cleared
@@ -158,7 +164,7 @@ class HoldRequests:
 
 
 @dataclass(frozen=True)
-class RefuseRequests:
+class TurnRequestsAway:
     """No start will follow, so the shield turns requests away."""
 
 
@@ -167,6 +173,6 @@ class PrepareStandby:
     """Get the next start ready, now that this one serves."""
 
 
-ShieldAction = ForwardRequests | HoldRequests | RefuseRequests
+ShieldAction = ForwardRequests | HoldRequests | TurnRequestsAway
 ProcessAction = CheckReadiness | Spawn | PrepareStandby | Diagnose | SendSignal | AwaitEnd
 Action = Say | SaveHistory | RecordIncident | ProcessAction | ShieldAction

@@ -32,9 +32,9 @@ from vguard.policy.events import (
     PrepareStandby,
     ReadinessChecked,
     RecordIncident,
-    RefuseRequests,
     ResetAsked,
     RestartAsked,
+    Restored,
     SaveHistory,
     Say,
     SendSignal,
@@ -42,6 +42,7 @@ from vguard.policy.events import (
     SpawnFailed,
     StopAsked,
     Tick,
+    TurnRequestsAway,
 )
 from vguard.policy.exit_status import give_up_status
 from vguard.policy.state import MachineState, ObstacleWait, RunConfig, RunState, SpentRestart, StopStage
@@ -50,10 +51,13 @@ from vguard.recovery.plan import Plan, plan
 
 LONGEST_BACK_OFF = 60.0
 READINESS_INTERVAL = 1.0
+SPAWN_TIMEOUT = 120.0
+SPAWN_INTERVAL = 2.0
 WAIT_REMINDER = 30.0
 WAIT_UPDATE = 3.0  # least time between two lines on one wait: figures such as free memory change at every check
 TOP_PROCESS_TIMEOUT = 2.0  # vLLM ignores a stop sent to its top process alone while a stream is open
 AFTER_DRAIN = 5.0
+AWAITS_RESTORE = "vLLM is up, but serves only after POST /checkpoint/restore (--checkpoint-prepare-on-startup)"
 STILL_DEGRADED = "vLLM keeps the dropped settings until its next start"
 
 Result = tuple[MachineState, list[Action]]
@@ -85,6 +89,8 @@ def stop_schedule(config: RunConfig) -> tuple[float, float]:
 def _enter(
     state: MachineState, run_state: RunState, now: float, due: float | None = None, **fields: Any
 ) -> MachineState:
+    if run_state not in (RunState.WAITING, RunState.STARTING):
+        fields["spawn_failing_since"] = None
     return replace(state, run_state=run_state, since=now, due=due, **fields)
 
 
@@ -99,7 +105,7 @@ def _end(state: MachineState, now: float, outcome: int, reason: str) -> Result:
 
 def _settle(state: MachineState, outcome: int) -> Result:
     """Decide that vguard will exit with this status, unless its exit is already decided."""
-    return (replace(state, outcome=outcome), [RefuseRequests()]) if state.outcome is None else (state, [])
+    return (replace(state, outcome=outcome), [TurnRequestsAway()]) if state.outcome is None else (state, [])
 
 
 def _give_up(state: MachineState, now: float, reason: str, *, hopeless: bool = False) -> Result:
@@ -151,7 +157,17 @@ def _start(config: RunConfig, state: MachineState, now: float, actions: list[Act
 
 
 def _cannot_start(config: RunConfig, state: MachineState, event: SpawnFailed, now: float) -> Result:
-    return _end(state, now, exits.NOT_FOUND, event.reason) if event.not_found else _give_up(state, now, event.reason)
+    """A lack of processes, memory or descriptors may pass. So may the absence of a command that has run before."""
+    is_first = state.spawn_failing_since is None
+    since = now if state.spawn_failing_since is None else state.spawn_failing_since
+    state = replace(state, starts=state.starts - 1)
+    is_overdue = now - since >= SPAWN_TIMEOUT
+    if event.not_found and (is_overdue or state.starts == 0):
+        return _end(state, now, exits.NOT_FOUND, event.reason)
+    if is_overdue or config.observes:
+        return _give_up(state, now, event.reason)
+    state = _enter(state, RunState.WAITING, now, now + SPAWN_INTERVAL, spawn_failing_since=since, reason=event.reason)
+    return state, [Say(f"{event.reason}; trying again for up to {duration(SPAWN_TIMEOUT)}")] if is_first else []
 
 
 def _skip_pause(config: RunConfig, state: MachineState, _: RestartAsked, now: float) -> Result:
@@ -164,12 +180,14 @@ def _skip_pause(config: RunConfig, state: MachineState, _: RestartAsked, now: fl
 def _serve(config: RunConfig, state: MachineState, event: BeganServing, now: float) -> Result:
     if state.run_state is RunState.SERVING:
         return replace(state, down=False, reason=""), [Say("vLLM answers again")] if state.down else []
-    degraded = ", degraded" if state.history.degraded and not config.observes else ""
-    where = f"at {config.address}" if config.address else "unprobed"
-    line = f"serving {where} after {duration(now - state.since)}{degraded}"
-    actions: list[Action] = [ForwardRequests(), Say(line, routine=not degraded and not state.restarts)]
-    reason = STILL_DEGRADED if state.was_reset else ""
-    state = _enter(state, RunState.SERVING, now, now + config.settings.stable_after, reason=reason)
+    # The shield forwards in both cases: the request to restore has to get through.
+    if config.needs_restore:
+        reason, say = AWAITS_RESTORE, Say(AWAITS_RESTORE)
+    else:
+        reason, say = _announce_serving(config, state, f"after {duration(now - state.since)}")
+    actions: list[Action] = [ForwardRequests(), say]
+    due = now + config.settings.stable_after
+    state = _enter(state, RunState.SERVING, now, due, reason=reason, awaits_restore=config.needs_restore)
     if config.observes:
         return state, actions
     if config.settings.standby:
@@ -177,6 +195,21 @@ def _serve(config: RunConfig, state: MachineState, event: BeganServing, now: flo
     history = history_updates.served(state.history, config.base, event.figures, event.epoch)
     actions += [Say(f"change {pin}") for pin in history.pinned if pin not in state.history.pinned]
     return replace(state, history=history), [*actions, SaveHistory(history)]
+
+
+def _announce_serving(config: RunConfig, state: MachineState, when: str) -> tuple[str, Say]:
+    """The reason for the status, and the line for the console."""
+    degraded = ", degraded" if state.history.degraded and not config.observes else ""
+    where = f"at {config.address}" if config.address else "unprobed"
+    say = Say(f"serving {where} {when}{degraded}", routine=not degraded and not state.restarts)
+    return STILL_DEGRADED if state.was_reset else "", say
+
+
+def _serve_restored(config: RunConfig, state: MachineState, _: Restored, now: float) -> Result:
+    if not state.awaits_restore:
+        return state, []
+    reason, say = _announce_serving(config, state, "after its restore")
+    return replace(state, awaits_restore=False, reason=reason), [say]
 
 
 def _refill_when_stable(config: RunConfig, state: MachineState, _: Event, now: float) -> Result:
@@ -372,7 +405,7 @@ TRANSITIONS: dict[RunState, dict[type, Handler]] = {
         RestartAsked: _skip_pause,
     },
     RunState.STARTING: {**_ALIVE, SpawnFailed: _cannot_start},
-    RunState.SERVING: {**_ALIVE, Tick: _refill_when_stable},
+    RunState.SERVING: {**_ALIVE, Tick: _refill_when_stable, Restored: _serve_restored},
     RunState.CLEARING: {**_ALWAYS, Diagnosed: _choose_remedy, Cleared: _after_clearing, StopAsked: _stop_when_clear},
     RunState.STOPPING: {
         **_ALWAYS,

@@ -1,6 +1,5 @@
 """Tells from the TCP connections between the ranks of one launch when one of the ranks is gone.
 
-
 vLLM's ranks do not watch each other. When one dies, an idle leader keeps answering /health and a headless rank waits
 for ever, and neither can take the restarted rank back. But the kernel closes the dead rank's connections.
 """
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from vguard.core.launch import Launch
 from vguard.core.samples import RankLink
 from vguard.releases.defaults import local_engines
+from vguard.releases.long_work import is_fault_tolerant
 
 MASTER_PORT = 29501
 DATA_PARALLEL_PORT = 29550
@@ -37,7 +37,7 @@ class Rendezvous:
 
 def find_rendezvous(launch: Launch) -> Rendezvous | None:
     """None if this launch has no other rank, or is built to outlive one."""
-    if launch.switch("--enable-fault-tolerance") or launch.switch("--enable-elastic-ep"):
+    if is_fault_tolerant(launch) or launch.switch("--enable-elastic-ep"):
         return None
     if launch.text("--data-parallel-backend") == "ray":
         return None

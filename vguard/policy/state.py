@@ -39,6 +39,11 @@ class RunConfig:
     def observes(self) -> bool:
         return self.settings.mode == "observe"
 
+    @property
+    def needs_restore(self) -> bool:
+        """Whether each start comes up asleep. One that cannot be probed would never be seen to wake."""
+        return bool(self.address and self.base.switch("--checkpoint-prepare-on-startup"))
+
 
 @dataclass(frozen=True)
 class ObstacleWait:
@@ -69,6 +74,8 @@ class MachineState:
     spent: int = 0  # restarts that count against the budget
     streak: int = 0  # failures since the last stable period, for the back-off
     wait: ObstacleWait = field(default_factory=ObstacleWait)
+    spawn_failing_since: float | None = None
+    awaits_restore: bool = False  # while SERVING: vLLM answers, but generates only after /checkpoint/restore
     refundable: tuple[SpentRestart, ...] = ()
     was_reset: bool = False  # this start still has remedies that the history has dropped
     diagnosing: bool = False
@@ -86,8 +93,8 @@ class MachineState:
             return "failed" if self.outcome else "stopped"
         if self.outcome is not None:
             return "stopping"
-        if self.run_state is RunState.SERVING:
+        if self.run_state is RunState.SERVING and (self.down or not self.awaits_restore):
             return "failed" if self.down else "serving"
         before_first = self.run_state is RunState.WAITING and self.starts == 0
-        during_first = self.run_state is RunState.STARTING and self.starts == 1
+        during_first = self.run_state in (RunState.STARTING, RunState.SERVING) and self.starts == 1
         return "starting" if before_first or during_first else "restarting"

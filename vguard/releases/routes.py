@@ -10,6 +10,8 @@ HEALTH = "/health"
 HEALTH_GENERATE = "/health_generate"
 METRICS = "/metrics"
 MODELS = "/v1/models"
+TOKENIZE = "/tokenize"
+CHECKPOINT_STATUS = "/checkpoint/status"
 IS_SLEEPING = "/is_sleeping"
 IS_PAUSED = "/is_paused"
 COMPLETIONS = "/v1/completions"
@@ -49,7 +51,7 @@ INFERENCE = frozenset(
     }
 )
 # These take a POST, but change nothing and do not run the model.
-_LOOKUPS = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
+_LOOKUPS = frozenset({TOKENIZE, "/detokenize", "/v1/messages/count_tokens"})
 # Streams of these name their events, and have no [DONE].
 WITH_NAMED_EVENTS = (MESSAGES, RESPONSES)
 # One route for each kind of model, in the order in which to try them. vLLM serves only those that fit its model.

@@ -106,7 +106,7 @@ class Attempt:
         return await self.recorder.complete(replace(host, child_signals=signals))
 
     async def _kill(self, *, top_lives: bool) -> None:
-        await self.engine.note_files(thorough=True)
+        await asyncio.gather(self.engine.note_files(thorough=True), self.recorder.before_kill())
         if self.engine.launch.opaque and top_lives:
             # A wrapper may have to pass the signal on to something outside the tree, as `srun` does.
             self.engine.tree.send(signal.SIGTERM, everyone=True)

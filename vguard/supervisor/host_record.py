@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import replace
 
 from vguard.core.failure import Cause, HostEvidence, Obstacle
-from vguard.core.gpu import Gpu
+from vguard.core.gpu import Gpu, Xid
 from vguard.core.text import size
 from vguard.host.gpu.monitor import GpuMonitor
 from vguard.host.memory import oom_kills, shm_space
@@ -34,6 +34,8 @@ class HostRecorder:
         self._samples: deque[tuple[Gpu, ...]] = deque(maxlen=10)
         self._used_before: dict[str, int] = {}
         self._most_used: dict[str, int] = {}
+        self._xids_before_kill: tuple[Xid, ...] | None = None
+        monitor.take_xids()  # they belong to the start before
         self.note()
 
     def began_with(self, gpus: tuple[Gpu, ...]) -> None:
@@ -48,6 +50,11 @@ class HostRecorder:
         for gpu in gpus:
             self._most_used[gpu.uuid] = max(self._most_used.get(gpu.uuid, 0), gpu.used or 0)
 
+    async def before_kill(self) -> None:
+        """Killing ranks in the middle of a collective can raise Xids, which are no cause of the failure."""
+        await fresh_gpus(self._monitor)
+        self._xids_before_kill = self._monitor.take_xids()
+
     async def complete(self, host: HostEvidence) -> HostEvidence:
         """`host`, with what was seen of the host."""
         now = {gpu.uuid: gpu for gpu in await fresh_gpus(self._monitor)}
@@ -55,6 +62,9 @@ class HostRecorder:
         alive = max(reversed(self._samples), key=lambda gpus: sum(gpu.used or 0 for gpu in gpus), default=now.values())
         first, last = self._oom_kills[0], oom_kills()
         shm_free, shm_total = min(self._shm, default=(None, None))
+        xids = self._monitor.take_xids()
+        if self._xids_before_kill is not None:
+            xids = tuple(dict.fromkeys((*self._xids_before_kill, *(xid for xid in xids if xid.is_hardware))))
         return replace(
             host,
             oom_kills=0 if first is None or last is None else max(0, last - first),
@@ -64,7 +74,7 @@ class HostRecorder:
                 replace(gpu, fault=now[gpu.uuid].fault, ecc_errors=now[gpu.uuid].ecc_errors) if gpu.uuid in now else gpu
                 for gpu in alive
             ),
-            xids=self._monitor.take_xids(),
+            xids=xids,
         )
 
     def unreleased(self, gpus: tuple[Gpu, ...]) -> Obstacle | None:

@@ -61,14 +61,15 @@ class Supervisor:
         self._woken = asyncio.Event()
         self._jobs = BackgroundJobs()
         self._gpus = GpuMonitor(config.base)
+        self._no_nvidia = facts.gpus_unknown if facts.platform != "cuda" else None  # the node's GPUs are not vLLM's
         self._clock = WatchClock(lambda: outlets.is_blocked)
         self._shield = ShieldHandle(config.settings)
         self._postmortem = Postmortem(config, facts, install, self._shield, journal)
         self._standby = Standby(install, outlets)
         self._attempt: Attempt | None = None
         self._gpus_before_start = facts.used_gpus  # the GPUs before the next start
-        # Preflight has only just read them, while the monitor is still starting. Off CUDA there is nothing to read.
-        self._gpus_just_read = bool(facts.used_gpus) or facts.platform != "cuda"
+        # Preflight has only just read them, while the monitor is still starting.
+        self._gpus_just_read = bool(facts.used_gpus)
         self._last_recorder: HostRecorder | None = None  # of the last start, if it served
         self._progressed_at = time.time()
         self._first_stop: tuple[int, float] | None = None  # the signal, and when it came
@@ -91,10 +92,14 @@ class Supervisor:
         loop = asyncio.get_running_loop()
         for number in stop_signals():
             loop.add_signal_handler(number, self._on_stop_signal, number)
-        self._gpus.start()
+        if self._no_nvidia:
+            self._gpus.trouble = self._no_nvidia
+        else:
+            self._gpus.start()
         self._jobs.start("reaping orphans", reap_orphans, again=True)
         self._jobs.start("the state folder", self._journal.write_store)
-        self._jobs.start("the control socket", lambda: serve_control(self._journal.store, self._take_order))
+        control = partial(serve_control, self._journal.store, self._take_order)
+        self._jobs.start("the control socket", control, again=True)
         await self._journal.start_reporters()
         while self._state.run_state is not RunState.ENDED:
             if not self._events:
@@ -143,7 +148,7 @@ class Supervisor:
                 self._shield.forward_requests()
             case events.HoldRequests():
                 self._shield.hold_requests()
-            case events.RefuseRequests():
+            case events.TurnRequestsAway():
                 self._shield.refuse_requests()
             case events.PrepareStandby() if attempt:
                 self._jobs.start("the standby", partial(self._standby.prepare, attempt.engine.launch))
@@ -178,7 +183,8 @@ class Supervisor:
             if not self._gpus_just_read:
                 self._gpus_before_start = await fresh_gpus(self._gpus)
             gpus, self._gpus_just_read = self._gpus_before_start, False
-            obstacle = self._last_recorder.unreleased(gpus) if self._last_recorder else None
+            if self._last_recorder and not self._readiness.skips("gpu-busy"):
+                obstacle = self._last_recorder.unreleased(gpus)
             check = partial(
                 self._readiness.obstacle, launch, gpus, self._state.history.has_served, self._shield.owns_port
             )
@@ -238,6 +244,7 @@ class Supervisor:
     def _current_status(self) -> Status:
         state, attempt, base = self._state, self._attempt, self._config.base
         seen = attempt.seen if attempt else Observations()
+        awaits_restore = state.run_state is RunState.SERVING and state.awaits_restore
         return Status(
             name="",
             state=state.public,
@@ -246,7 +253,8 @@ class Supervisor:
             reason=state.reason,
             stage=seen.stage if state.run_state is RunState.STARTING else None,
             stage_since=seen.stage_since if state.run_state is RunState.STARTING else None,
-            progressed_at=seen.progressed_at or self._progressed_at,
+            # Waiting for a restore is the start's work now, so systemd must not time it out.
+            progressed_at=time.time() // 10 * 10 if awaits_restore else seen.progressed_at or self._progressed_at,
             degraded=() if self._config.observes else state.history.degraded,
             fixes=(*base.changes, *state.history.pinned),
             shield=self._shield.counts,

@@ -20,11 +20,14 @@ class Readiness:
     def __init__(self, settings: Settings, install: Install, gpu_count: int | None) -> None:
         self._settings, self._install, self._gpu_count = settings, install, gpu_count
 
+    def skips(self, rule: str) -> bool:
+        return bool({rule, "all"} & self._settings.skip_check)
+
     def obstacle(self, launch: Launch, gpus: tuple[Gpu, ...], has_served: bool, port_is_ours: bool) -> Obstacle | None:
         found = [
             obstacle
             for rule, check in self._checks(launch, gpus, has_served, port_is_ours)
-            if not {rule, "all"} & self._settings.skip_check and (obstacle := check())
+            if not self.skips(rule) and (obstacle := check())
         ]
         return max(found, key=lambda obstacle: obstacle.certain, default=None)
 

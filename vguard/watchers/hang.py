@@ -3,18 +3,32 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import httpx
+
 from vguard.aio import in_thread, to_next_beat
+from vguard.core.samples import CpuUse
+from vguard.core.text import duration
 from vguard.engine.probes.metrics import scrape
 from vguard.engine.probes.token_probe import TokenProbe
 from vguard.engine.process import snapshot
 from vguard.policy.events import Died
-from vguard.policy.hang.judge import CheckLoop, HangAction, HangJudge, ProbeEngine, ReportHang, ScrapeMetrics, Warn
+from vguard.policy.hang.judge import (
+    CheckLoop,
+    CheckTokenizer,
+    HangAction,
+    HangJudge,
+    ProbeEngine,
+    ReportHang,
+    ScrapeMetrics,
+    Warn,
+)
 from vguard.policy.hang.signs import NEVER, gpus_are_idle
 from vguard.policy.hang.timeouts import HangTimeouts, is_all_local
-from vguard.releases.defaults import step_timeout
+from vguard.releases.long_work import allows_long_calls
 from vguard.watchers.base import WatchContext
 from vguard.watchers.hang_evidence import gather_evidence
 
@@ -38,16 +52,34 @@ async def watch_hangs(watch: WatchContext) -> None:
             raise
 
 
+@dataclass(frozen=True)
+class _WatchedServer:
+    """A launch has one, or with --data-parallel-multi-port-external-lb one for each rank."""
+
+    port: int
+    client: httpx.AsyncClient
+    probe: TokenProbe
+    judge: HangJudge
+
+
 class _HangWatcher:
     """Whatever can wait runs as a job of its own, so a frozen server never holds up the judging."""
 
     def __init__(self, watch: WatchContext) -> None:
         self._watch, self._engine, self._clock = watch, watch.engine, watch.clock
-        launch = watch.engine.launch
-        all_local = is_all_local(launch, len(watch.gpus.gpus) or None)
-        self._timeouts = HangTimeouts.of(watch.settings.hang_timeout, step_timeout(launch), all_local)
-        self._judge = HangJudge(self._timeouts, watch.clock())
-        self._probe = TokenProbe(watch.engine.client, launch, watch.engine.endpoint)
+        launch, gpu_count = watch.engine.launch, len(watch.gpus.gpus) or None
+        self._timeouts = HangTimeouts.for_launch(watch.settings.hang_timeout, launch, gpu_count)
+        self._all_local = is_all_local(launch, gpu_count)
+        self._servers = [
+            _WatchedServer(
+                port,
+                client,
+                TokenProbe(client, launch, watch.engine.endpoint),
+                HangJudge(self._timeouts, watch.clock()),
+            )
+            for port, client in watch.engine.clients.items()
+        ]
+        self._judges = [server.judge for server in self._servers]
         self._tick = max(0.05, min(1.0, self._timeouts.scrape_interval))
         self._jobs: dict[str, asyncio.Task[None]] = {}
         self._stopped: str | None = None
@@ -57,6 +89,11 @@ class _HangWatcher:
         self._proof_after = NEVER
 
     async def run(self) -> None:
+        if self._watch.settings.hang_timeout is None and (setting := allows_long_calls(self._engine.launch)):
+            log.info(
+                f"{setting} allows calls that hold the engine up, so it may stand still for "
+                f"{duration(self._timeouts.plain)} before that counts as a hang; --hang-timeout sets another limit"
+            )
         self._start("processes", self._follow_processes())
         try:
             while True:
@@ -71,38 +108,47 @@ class _HangWatcher:
                 job.cancel()
 
     def _turn(self) -> None:
-        judge, seen, now = self._judge, self._watch.seen, self._clock()
-        idle = gpus_are_idle(self._watch.gpus.gpus) and not self._compiling
-        judge.saw_host(now, self._stopped, idle, self._engine.log.completed_requests)
-        for action in judge.decide(now):
-            self._do(action)
-        seen.idle_since, seen.hangs_unseen = judge.idle_since, judge.unseen
-        if judge.unseen and judge.unseen not in self._said:
-            self._said.add(judge.unseen)
-            log.warning(f"hangs cannot be seen: {judge.unseen}")
+        seen, now = self._watch.seen, self._clock()
+        gpus_idle = gpus_are_idle(self._watch.gpus.gpus) and not self._compiling
+        for server in self._servers:
+            server.judge.saw_host(now, self._stopped, gpus_idle)
+            if (call := self._engine.log.long_calls.under_way) is not None:
+                server.judge.saw_long_call(now, call)
+            for action in server.judge.decide(now):
+                self._do(server, action)
+        idle = [judge.idle_since for judge in self._judges if judge.idle_since is not None]
+        seen.idle_since = max(idle) if len(idle) == len(self._judges) else None
+        seen.hangs_unseen = next((judge.unseen for judge in self._judges if judge.unseen), None)
+        if seen.hangs_unseen and seen.hangs_unseen not in self._said:
+            self._said.add(seen.hangs_unseen)
+            log.warning(f"hangs cannot be seen: {seen.hangs_unseen}")
         self._pass_on_proof_of_life(now)
 
     def _pass_on_proof_of_life(self, now: float) -> None:
         """Errors that the engine went on working after must not be blamed for its next failure."""
         if self._alarms != self._engine.log.alarms:
             self._alarms, self._proof_after = self._engine.log.alarms, now + _ERROR_SURVIVED_AFTER
-        if self._judge.worked_after > self._proof_after:
-            self._proof_after = self._judge.worked_after
+        if (worked_after := min(judge.worked_after for judge in self._judges)) > self._proof_after:
+            self._proof_after = worked_after
             self._engine.log.mark_alive()
             self._watch.gpus.mark_alive()
 
-    def _do(self, action: HangAction) -> None:
+    def _do(self, server: _WatchedServer, action: HangAction) -> None:
+        name = f"{type(action).__name__} at {server.port}"
         match action:
             case ScrapeMetrics():
-                self._start("scrape", self._scrape())
+                self._start(name, self._scrape(server))
             case ProbeEngine(rank):
-                self._start("ask", self._ask(rank))
+                self._start(name, self._ask(server, rank))
+            case CheckTokenizer():
+                self._start(name, self._check_tokenizer(server))
             case CheckLoop(timeout):
-                self._start("check", self._check_loop(timeout))
+                self._start(name, self._check_loop(server, timeout))
             case Warn(text):
                 log.warning(f"warning: {text}")
             case ReportHang(reason):
-                self._start("report", self._report(reason))
+                where = f"at port {server.port}, " if len(self._servers) > 1 else ""
+                self._start(name, self._report(server, where + reason))
 
     def _start(self, name: str, job: Coroutine[Any, Any, None]) -> None:
         if name in self._jobs:
@@ -111,30 +157,48 @@ class _HangWatcher:
 
     async def _follow_processes(self) -> None:
         before: list[snapshot.ProcessSnapshot] = []
+        looked_at: float | None = None  # of `before`, unless a turn has been left out since
         while True:
             # A full snapshot is costly, and tells nothing of use about an engine that works.
-            if self._stopped or self._compiling or self._judge.is_stalled or self._engine.tree.any_stopped():
+            is_stalled = any(judge.is_stalled for judge in self._judges)
+            if self._stopped or self._compiling or is_stalled or self._engine.tree.any_stopped():
                 looks = await in_thread(partial(snapshot.look_at, self._engine.processes()))
                 self._stopped, self._compiling = snapshot.stopped_process(looks), snapshot.is_compiling(before, looks)
-                before = looks
+                if looked_at is not None:
+                    self._tell_cpu_use(snapshot.cpu_use(before, looks, self._clock() - looked_at))
+                before, looked_at = looks, self._clock()
+            else:
+                looked_at = None
             await asyncio.sleep(to_next_beat(self._tick * (1 if self._stopped or self._tick < 1 else 2)))
 
-    async def _scrape(self) -> None:
-        samples = await scrape(self._engine.client, self._timeouts.scrape_timeout)
+    def _tell_cpu_use(self, use: CpuUse) -> None:
+        for judge in self._judges:
+            judge.saw_cpu(self._clock(), use if self._all_local else replace(use, engine=None))
+
+    async def _scrape(self, server: _WatchedServer) -> None:
+        judge = server.judge
+        samples = await scrape(
+            server.client, self._timeouts.scrape_timeout, lambda: judge.server_answered(self._clock())
+        )
         log.debug(f"/metrics: {'no answer' if samples is None else samples or 'no engine metrics'}")
-        self._judge.scraped(self._clock(), samples)
+        judge.scraped(self._clock(), samples)
 
-    async def _ask(self, rank: str | None) -> None:
-        answer = await self._probe.ask(rank)
+    async def _ask(self, server: _WatchedServer, rank: str | None) -> None:
+        answer = await server.probe.ask(rank, server.judge.stream_opened)
         log.debug(f"one-token request: {answer.outcome.value} {answer.detail}".rstrip())
-        self._judge.answered(self._clock(), answer)
+        server.judge.answered(self._clock(), answer)
 
-    async def _check_loop(self, timeout: float) -> None:
-        answer = await self._probe.check_loop(timeout)
+    async def _check_tokenizer(self, server: _WatchedServer) -> None:
+        await server.probe.check_tokenizer()
+        log.debug("/tokenize: answered")
+        server.judge.tokenizer_answered()
+
+    async def _check_loop(self, server: _WatchedServer, timeout: float) -> None:
+        answer = await server.probe.check_loop(timeout)
         log.debug(f"the engine's loop: {answer.detail or answer.outcome.value if answer else 'no way to tell'}")
-        self._judge.loop_checked(self._clock(), answer)
+        server.judge.loop_checked(self._clock(), answer)
 
-    async def _report(self, reason: str) -> None:
+    async def _report(self, server: _WatchedServer, reason: str) -> None:
         hang = await gather_evidence(self._watch, reason)
-        if self._judge.is_hung:  # it may have come back meanwhile
+        if server.judge.is_hung:  # it may have come back meanwhile
             self._watch.report(Died("vLLM hangs", hang=hang))

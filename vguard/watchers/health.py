@@ -43,11 +43,18 @@ async def _until_serving(watch: WatchContext) -> None:
     while True:
         if await ask_health(engine.client) is Health.WELL:
             if await engine.holds_socket():
-                return None
+                return await _until_other_ranks_answer(watch)
             if not warned and await ask_health(engine.client) is Health.WELL:
                 log.warning(f"{address} is answered by a process that vguard did not start; that does not count")
                 warned = True
         await asyncio.sleep(1 if warned else STARTING_INTERVAL)
+
+
+async def _until_other_ranks_answer(watch: WatchContext) -> None:
+    """Once they all have, vLLM itself ends when one of them dies."""
+    for client in list(watch.engine.clients.values())[1:]:
+        while await ask_health(client) is not Health.WELL:
+            await asyncio.sleep(STARTING_INTERVAL)
 
 
 async def _until_seemingly_up(watch: WatchContext) -> None:

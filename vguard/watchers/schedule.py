@@ -7,10 +7,15 @@ from vguard.watchers.base import WatchContext
 from vguard.watchers.gpu import watch_gpus
 from vguard.watchers.hang import watch_hangs
 from vguard.watchers.ranks import watch_rank
+from vguard.watchers.restore import watch_restore
 from vguard.watchers.start import watch_start
 
 Watcher = Callable[[WatchContext], Coroutine[Any, Any, None]]
 
 ALWAYS: dict[str, Watcher] = {"watching the other ranks": watch_rank}
 WHILE_STARTING: dict[str, Watcher] = {"watching the start": watch_start}
-WHILE_SERVING: dict[str, Watcher] = {"watching for hangs": watch_hangs, "watching the GPUs": watch_gpus}
+WHILE_SERVING: dict[str, Watcher] = {
+    "watching for hangs": watch_hangs,
+    "watching the GPUs": watch_gpus,
+    "waiting for the restore": watch_restore,
+}

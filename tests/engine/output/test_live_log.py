@@ -68,7 +68,7 @@ def test_a_diagnosis_that_is_out_of_time_scans_only_the_end(log, may_scan, monke
     log.hurry()
     may_scan.set()
     assert log.diagnose(DIED, ended=True).cause == "gpu_oom"
-    assert 0 < log.completed_requests < TRAFFIC.count(b"POST")
+    assert 0 < log._scanner.completed_requests < TRAFFIC.count(b"POST")
 
 
 def test_the_thread_ends_with_the_output_and_a_diagnosis_still_comes(log, may_scan):

@@ -55,6 +55,21 @@ def test_any_text_compares_equal_to_itself(text):
     assert parse_metrics(text) == parse_metrics(text)
 
 
+def client_of(serve):
+    return httpx.AsyncClient(base_url="http://vllm", transport=httpx.MockTransport(serve))
+
+
+def test_slow_metrics_are_waited_for_while_health_shows_that_the_server_answers():
+    health_answers = []
+
+    async def serve(request):
+        while request.url.path == "/metrics" and len(health_answers) < 3:
+            await asyncio.sleep(0.001)
+        return httpx.Response(200, text=TWO_ENGINES)
+
+    assert len(asyncio.run(scrape(client_of(serve), 0.01, lambda: health_answers.append(1)))) == 2
+
+
 @pytest.mark.parametrize(
     ("replies", "engines"),
     [
@@ -63,7 +78,7 @@ def test_any_text_compares_equal_to_itself(text):
         ({"/metrics": 404}, 0),
         ({"/metrics": 500}, None),
         ({"/metrics": httpx.ConnectError("")}, None),
-        ({"/metrics": httpx.ReadTimeout(""), "/health": 200}, None),
+        ({"/metrics": httpx.ReadError("")}, None),
     ],
 )
 def test_scrape(replies, engines):
@@ -73,6 +88,6 @@ def test_scrape(replies, engines):
             raise reply
         return httpx.Response(reply, text=TWO_ENGINES, headers={"Location": "http://elsewhere.invalid/"})
 
-    found = asyncio.run(scrape(httpx.AsyncClient(base_url="http://vllm", transport=httpx.MockTransport(serve)), 1))
+    found = asyncio.run(scrape(client_of(serve), 60, pytest.fail))
     assert (None if found is None else len(found)) == engines
     assert not replies

@@ -44,7 +44,13 @@ def test_one_token_with_the_key_and_the_served_name():
     server = Server({"/v1/completions": OK, "/v1/models": models}, keys=("first", "second"))
     assert server.ask().outcome is ProbeOutcome.SERVED
     (post,) = server.posts
-    assert json.loads(post.content) == {"model": "base", "prompt": "ping", "max_tokens": 1, "temperature": 0}
+    assert json.loads(post.content) == {
+        "model": "base",
+        "prompt": [1],
+        "max_tokens": 1,
+        "temperature": 0,
+        "stream": True,
+    }
     assert post.headers["Authorization"] == "Bearer first"
     server.ask()
     assert len(server.requests) == 1, "what the server lacks is not asked for again"
@@ -55,6 +61,22 @@ def test_the_launch_gives_the_name_if_the_server_does_not():
     server.ask()
     body = json.loads(server.posts[0].content)
     assert (body["model"], body["prompt"]) == ("a", [1])
+
+
+@pytest.mark.parametrize(("options", "prompts"), [({}, [[1], "ping"]), ({"--tokens-only": True}, [[1]])])
+def test_text_is_tried_only_if_a_token_id_is_refused_and_there_is_a_tokenizer(options, prompts):
+    server = Server({"/v1/completions": (400, {})}, options)
+    server.ask()
+    assert [json.loads(post.content)["prompt"] for post in server.posts if "completions" in post.url.path] == prompts
+
+
+def test_an_opened_stream_is_reported_and_an_error_inside_it_is_a_failure():
+    opened = []
+    error = httpx.Response(200, text='data: {"error": {"code": 500}}\n\ndata: [DONE]\n\n')
+    serve = httpx.MockTransport(lambda request: error if request.method == "POST" else httpx.Response(404))
+    probe = TokenProbe(httpx.AsyncClient(base_url="http://vllm", transport=serve), launch_with(), Endpoint())
+    assert asyncio.run(probe.ask(None, lambda: opened.append(1))).outcome is ProbeOutcome.FAILED
+    assert opened == [1]
 
 
 @pytest.mark.parametrize("others", [(404, {}), (400, {}), (501, {}), UNSUPPORTED])

@@ -24,8 +24,6 @@ def failing_client(*numbers):
         if not left:
             return httpx.Response(200, json={})
         number = left.pop(0)
-        if isinstance(number, Exception):
-            raise number
         summary = OSError("All connection attempts failed")
         summary.__cause__ = OSError(number, os.strerror(number))
         raise httpx.ConnectError(str(summary)) from summary
@@ -38,8 +36,8 @@ def ask(client):
 
 
 def test_a_full_backlog_leaves_the_scrape_unanswered():
-    client, left = failing_client(httpx.ConnectTimeout(""), *[errno.ETIMEDOUT] * 3)
-    assert asyncio.run(scrape(client, 1)) is None
+    client, left = failing_client(*[errno.ETIMEDOUT] * 3)
+    assert asyncio.run(scrape(client, 60, pytest.fail)) == {}
     assert not left, "it returns only once the server has answered"
 
 

@@ -1,12 +1,16 @@
 """Scans the log of one start in a thread of its own, so that neither vLLM nor the supervisor's loop waits for it."""
 
+import contextlib
 import logging
 import threading
 import time
-from concurrent.futures import Future
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
 
 from vguard.core.failure import Diagnosis, HostEvidence, LoggedFigures
 from vguard.engine.output.backlog import Backlog, Call, OutputPiece
+from vguard.engine.output.long_calls import LongCalls
+from vguard.releases.long_work import LoggedCall
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +26,13 @@ class LiveLog:
     The properties never wait: they tell what has been scanned so far.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, logged_calls: Sequence[LoggedCall] = ()) -> None:
         # Imported here, after vLLM has been spawned, so that the launch does not wait for the patterns to compile.
         from vguard.diagnosis.scanner import LogScanner
 
         self._scanner = LogScanner(one_start=True)
         self._warned: set[str] = set()
+        self.long_calls = LongCalls(logged_calls)
         self.bytes_seen = 0
         self.last_output = time.monotonic()
         self._changed = threading.Condition()  # guards the fields below, and is never held while scanning
@@ -42,6 +47,7 @@ class LiveLog:
         with self._changed:
             self.bytes_seen += len(chunk)
             self.last_output = time.monotonic()
+            self.long_calls.read(chunk, stream)
             self._backlog.put_output(chunk, stream)
             self._wake_scanner()
 
@@ -93,6 +99,9 @@ class LiveLog:
 
         self.hurry()
         self._queue_call(conclude)
+        while not wait([result], timeout=0.5).done:
+            with self._changed:
+                self._wake_scanner()
         return result.result()
 
     @property
@@ -112,10 +121,6 @@ class LiveLog:
         return self._scanner.milestones
 
     @property
-    def completed_requests(self) -> int:
-        return self._scanner.completed_requests
-
-    @property
     def alarms(self) -> int:
         return self._scanner.alarms
 
@@ -126,8 +131,9 @@ class LiveLog:
 
     def _wake_scanner(self) -> None:
         if not self._scanning:
-            threading.Thread(target=self._scan_backlog, name="log-scanner", daemon=True).start()
-            self._scanning = True
+            with contextlib.suppress(RuntimeError):  # the host's process limit is reached; the next call tries again
+                threading.Thread(target=self._scan_backlog, name="log-scanner", daemon=True).start()
+                self._scanning = True
         self._changed.notify()
 
     def _scan_backlog(self) -> None:

@@ -13,30 +13,46 @@ READ_AFTER_DEATH = 2 * 2**20  # bytes read from a dead vLLM although the outlet 
 
 
 class OutputPump:
+    """It takes its pipes and threads before vLLM is spawned, so that a lack of them cannot leave a vLLM unread."""
+
     def __init__(self, outlets: Outlets) -> None:
         self._ending = False
         self._log: LiveLog | None = None
-        # Where stdout and stderr are one file, one pipe keeps their order.
-        self._pipes = {outlet: os.pipe() for outlet in dict.fromkeys((outlets.out, outlets.err))}
-        for reader, _ in self._pipes.values():
-            with contextlib.suppress(OSError):  # refused if the user's quota is used up; the default size works too
-                fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, CHUNK)
-        self._open_streams = set(range(len(self._pipes)))
-        self.inlets = (self._pipes[outlets.out][1], self._pipes[outlets.err][1])
+        self._decided = threading.Event()  # by `start` or `discard`
+        self._open_streams: set[int] = set()
+        self._writers: dict[Outlet, int] = {}
+        try:
+            # Where stdout and stderr are one file, one pipe keeps their order.
+            for stream, outlet in enumerate(dict.fromkeys((outlets.out, outlets.err))):
+                self._add_stream(stream, outlet)
+        except (OSError, RuntimeError):
+            self.discard()
+            self.close_inlets()
+            raise
+        self.inlets = (self._writers[outlets.out], self._writers[outlets.err])
+
+    def _add_stream(self, stream: int, outlet: Outlet) -> None:
+        reader, self._writers[outlet] = os.pipe()
+        with contextlib.suppress(OSError):  # refused if the user's quota is used up; the default size works too
+            fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, CHUNK)
+        try:
+            threading.Thread(target=self._run, args=(reader, outlet, stream), name="pump", daemon=True).start()
+        except RuntimeError:
+            os.close(reader)
+            raise
+        self._open_streams.add(stream)
 
     def start(self, log: LiveLog) -> None:
         self._log = log
-        for stream, (outlet, (reader, _)) in enumerate(self._pipes.items()):
-            threading.Thread(target=self._run, args=(reader, outlet, log, stream), name="pump", daemon=True).start()
+        self._decided.set()
 
     def discard(self) -> None:
         """Instead of `start`."""
-        for reader, _ in self._pipes.values():
-            os.close(reader)
+        self._decided.set()
 
     def close_inlets(self) -> None:
         """Once vLLM has its copies: the pipes end when the last of its processes does."""
-        for fd in set(self.inlets):
+        for fd in self._writers.values():
             os.close(fd)
 
     def drain(self) -> None:
@@ -50,7 +66,11 @@ class OutputPump:
         """The pipes have ended, and the log has been scanned to its end."""
         return self._log is None or self._log.is_done
 
-    def _run(self, reader: int, outlet: Outlet, log: LiveLog, stream: int) -> None:
+    def _run(self, reader: int, outlet: Outlet, stream: int) -> None:
+        self._decided.wait()
+        if (log := self._log) is None:
+            os.close(reader)
+            return
         try:
             self._copy(reader, outlet, log, stream)
         finally:

@@ -2,6 +2,7 @@
 
 import errno
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 import httpx
@@ -51,10 +52,19 @@ def _nobody_listens(error: BaseException | None) -> bool:
     return False
 
 
-async def request_without_timeout(client: httpx.AsyncClient, method: str, path: str, **content: Any) -> httpx.Response:
+async def request_without_timeout(
+    client: httpx.AsyncClient, method: str, path: str, on_status_line: Callable[[], None] | None = None, **content: Any
+) -> httpx.Response:
     """With no time limit, not even the kernel's on connecting: clients soon fill the backlog of a frozen server."""
-    retrying = AsyncRetrying(retry=retry_if_exception(_kernel_gave_up_connecting))
-    return await retrying(client.request, method, path, timeout=None, **content)
+
+    async def request() -> httpx.Response:
+        async with client.stream(method, path, timeout=None, **content) as response:
+            if on_status_line and response.is_success:
+                on_status_line()
+            await response.aread()
+            return response
+
+    return await AsyncRetrying(retry=retry_if_exception(_kernel_gave_up_connecting))(request)
 
 
 def _kernel_gave_up_connecting(error: BaseException) -> bool:

@@ -1,7 +1,9 @@
 """What vLLM's `/metrics` says of each engine's work."""
 
+import asyncio
 import math
 import re
+from collections.abc import Callable
 
 import httpx
 
@@ -9,6 +11,8 @@ from vguard.core.samples import EngineSample
 from vguard.engine.probes.health import request_without_timeout
 from vguard.releases import routes
 from vguard.releases.metric_names import GENERATED_TOKENS, PROGRESS, REQUESTS, SLEEP_STATE
+
+LONGEST_SCRAPE = 60.0
 
 # Not prometheus_client's parser: it would read the thousands of histogram lines too, and stop at one bad line.
 _SAMPLE = re.compile(rf"\nvllm[:_]({'|'.join((*PROGRESS, *REQUESTS, SLEEP_STATE))})(?:\{{([^\n]*)\}})?[ \t]+(\S+)")
@@ -39,16 +43,32 @@ def parse_metrics(text: str) -> dict[str, EngineSample]:
     }
 
 
-async def scrape(client: httpx.AsyncClient, timeout: float) -> dict[str, EngineSample] | None:
-    """None if it failed. It does not return for as long as the server answers nothing at all."""
+async def scrape(
+    client: httpx.AsyncClient, timeout: float, on_health: Callable[[], None]
+) -> dict[str, EngineSample] | None:
+    """None if it failed. It does not return for as long as the server answers nothing at all.
+
+    While `/metrics` is slow, `/health` is asked every `timeout` seconds, and `on_health` is told of each answer.
+    """
+    reading = asyncio.create_task(_read(client))
     try:
-        try:
-            response = await client.get(routes.METRICS, timeout=timeout)
-            if response.is_redirect:  # some releases of Starlette add the slash
-                response = await client.get(f"{routes.METRICS}/", timeout=timeout)
-        except httpx.TimeoutException:
+        for _ in range(math.ceil(LONGEST_SCRAPE / timeout)):
+            if (await asyncio.wait([reading], timeout=timeout))[0]:
+                return reading.result()
             await request_without_timeout(client, "GET", routes.HEALTH)
-            return None
+            on_health()
+    except (httpx.HTTPError, OSError):
+        pass
+    finally:
+        reading.cancel()
+    return None
+
+
+async def _read(client: httpx.AsyncClient) -> dict[str, EngineSample] | None:
+    try:
+        response = await request_without_timeout(client, "GET", routes.METRICS)
+        if response.is_redirect:  # some releases of Starlette add the slash
+            response = await request_without_timeout(client, "GET", f"{routes.METRICS}/")
     except (httpx.HTTPError, OSError):
         return None
     if response.is_client_error:

@@ -1,9 +1,12 @@
 """Asks the engine for one token. A stuck engine can pass /health, but it cannot do that."""
 
+import contextlib
 import errno
 import io
+import json
 import os
 import wave
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import httpx
@@ -23,7 +26,7 @@ _CANNOT_SEND = (
 
 
 class TokenProbe:
-    """Neither method has a time limit: how long is too long is for the caller to judge."""
+    """No method has a time limit: how long is too long is for the caller to judge."""
 
     def __init__(self, client: httpx.AsyncClient, launch: Launch, endpoint: Endpoint) -> None:
         self._client, self._launch = client, launch
@@ -32,13 +35,16 @@ class TokenProbe:
             name.encode(): value.encode(errors="surrogateescape")
             for name, value in {**_HEADERS, **({"Authorization": f"Bearer {key[0]}"} if key else {})}.items()
         }
-        self._route: str | None = None  # the inference route that has answered before
+        self._known_way: tuple[str, dict[str, Any]] | None = None  # the route and the content, once they have worked
         self._model: str | None = None
         self._absent: set[str] = set()
         self._loop_has_passed = False
 
-    async def ask(self, rank: str | None = None) -> ProbeAnswer:
-        """One token, from the data-parallel engine `rank` where vLLM lets a client choose."""
+    async def ask(self, rank: str | None = None, on_opened: Callable[[], None] | None = None) -> ProbeAnswer:
+        """One token, from the data-parallel engine `rank` where vLLM lets a client choose.
+
+        Where it can be, it is asked for as a stream, whose opening shows that the API server has passed it on.
+        """
         try:
             # A request can crash a sleeping engine. These calls wait in the engine's queue, behind any call to sleep.
             if await self._says_asleep():
@@ -49,9 +55,9 @@ class TokenProbe:
                 return answer
             if reason := unsafe_to_ask(self._launch):
                 return ProbeAnswer(ProbeOutcome.REFUSED, reason)
-            answer = await self._request(rank)
+            answer = await self._request(rank, on_opened)
             if rank is not None and answer.outcome is ProbeOutcome.REFUSED:
-                return await self._request(None)
+                return await self._request(None, on_opened)
             return answer
         except httpx.LocalProtocolError:
             return ProbeAnswer(ProbeOutcome.REFUSED, "the API key cannot be sent in an HTTP header")
@@ -59,6 +65,13 @@ class TokenProbe:
             if (number := errno_of(error) or 0) in _CANNOT_SEND:
                 return ProbeAnswer(ProbeOutcome.REFUSED, f"vguard cannot connect: {os.strerror(number)}")
             return ProbeAnswer(ProbeOutcome.FAILED, f"the one-token request ends in {type(error).__name__}")
+
+    async def check_tokenizer(self) -> None:
+        """Returns once the API server's tokenizer has had its turn. Any answer will do, an error too."""
+        with contextlib.suppress(httpx.HTTPError, OSError):
+            named = {"model": model} if (model := self._model or await self._served_name()) else {}
+            body = {**named, "prompt": "ping"}
+            await request_without_timeout(self._client, "POST", routes.TOKENIZE, headers=self._headers, json=body)
 
     async def check_loop(self, timeout: float) -> ProbeAnswer | None:
         """Whether the engine's loop answers; a spinning scheduler passes this. None if vLLM cannot be asked."""
@@ -97,20 +110,19 @@ class TokenProbe:
         if reason == "sleeping" or _is_scaling(response):
             return ProbeAnswer(ProbeOutcome.ASLEEP)
         # A forward pass that has never worked may be one that this model does not support.
-        if reason == "probe_timeout" or (reason == "probe_failed" and (self._loop_has_passed or self._route)):
+        if reason == "probe_timeout" or (reason == "probe_failed" and (self._loop_has_passed or self._known_way)):
             return ProbeAnswer(ProbeOutcome.FAILED, f"/health_generate gives {response.status_code} ({reason})")
         return None
 
-    async def _request(self, rank: str | None) -> ProbeAnswer:
+    async def _request(self, rank: str | None, on_opened: Callable[[], None] | None) -> ProbeAnswer:
         model = self._model or await self._served_name()
         headers = self._headers if rank is None else {**self._headers, b"X-data-parallel-rank": rank.encode()}
         statuses = []
-        for route in (self._route,) if self._route else routes.ONE_FOR_EACH_KIND_OF_MODEL:
-            content = self._content(route, model)
-            response = await request_without_timeout(self._client, "POST", route, headers=headers, **content)
+        for route, content in [self._known_way] if self._known_way else self._ways(model):
+            response = await request_without_timeout(self._client, "POST", route, on_opened, headers=headers, **content)
             status = _status(response)
             if 200 <= status < 300:
-                self._route, self._model = route, model
+                self._known_way, self._model = (route, content), model
                 return ProbeAnswer(ProbeOutcome.SERVED)
             if _is_scaling(response):
                 return ProbeAnswer(ProbeOutcome.ASLEEP)
@@ -137,17 +149,23 @@ class TokenProbe:
         given = given[0] if isinstance(given, list) else given
         return given if isinstance(given, str) else None
 
-    def _content(self, route: str, model: str | None) -> dict[str, Any]:
+    def _ways(self, model: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+        """A token id before text: in newer releases it does not wait for the tokenizer, and a launch may have none."""
         named = {"model": model} if model else {}
-        text = [1] if self._launch.switch("--skip-tokenizer-init") else "ping"
-        if route == routes.COMPLETIONS:
-            return {"json": {**named, "prompt": text, "max_tokens": 1, "temperature": 0}}
-        if route == routes.TRANSCRIPTIONS:
-            fields = {**named, "language": "en", "temperature": "0", "max_completion_tokens": "1"}
-            return {"data": fields, "files": {"file": ("silence.wav", _silence(), "audio/wav")}}
-        return {
-            "json": {**named, **({"text_1": "ping", "text_2": "ping"} if route == routes.SCORE else {"input": text})}
-        }
+        has_tokenizer = not (self._launch.switch("--skip-tokenizer-init") or self._launch.switch("--tokens-only"))
+        for route in routes.ONE_FOR_EACH_KIND_OF_MODEL:
+            if route == routes.COMPLETIONS:
+                one_token = {**named, "max_tokens": 1, "temperature": 0}
+                yield route, {"json": {**one_token, "prompt": [1], "stream": True}}
+                if has_tokenizer:
+                    yield route, {"json": {**one_token, "prompt": "ping"}}
+            elif route == routes.TRANSCRIPTIONS:
+                fields = {**named, "language": "en", "temperature": "0", "max_completion_tokens": "1"}
+                yield route, {"data": fields, "files": {"file": ("silence.wav", _silence(), "audio/wav")}}
+            elif route == routes.SCORE:
+                yield route, {"json": {**named, "text_1": "ping", "text_2": "ping"}}
+            else:
+                yield route, {"json": {**named, "input": "ping" if has_tokenizer else [1]}}
 
 
 def unsafe_to_ask(launch: Launch) -> str | None:
@@ -162,15 +180,17 @@ def unsafe_to_ask(launch: Launch) -> str | None:
 
 
 def _body(response: httpx.Response) -> dict[str, Any]:
+    """Of a stream, its first event."""
     try:
-        body = response.json()
+        text = response.text
+        body = json.loads(text.partition("data:")[2].partition("\n")[0] if text.startswith(("data:", ":")) else text)
     except (ValueError, RecursionError):
         return {}
     return body if isinstance(body, dict) else {}
 
 
 def _status(response: httpx.Response) -> int:
-    """Some releases send an error with HTTP 200, and its real status inside."""
+    """A stream, and in some releases any answer, brings an error with HTTP 200, and its real status inside."""
     body = _body(response)
     error = body if body.get("object") == "error" else body.get("error")
     if not response.is_success or not error:

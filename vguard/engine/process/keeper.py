@@ -22,13 +22,13 @@ from vguard.engine.process.keeper_messages import (
     Adopt,
     Adopted,
     ChildEnded,
+    CommandFailed,
+    CommandStarted,
     KeeperOrder,
     KeeperReport,
     LeaveRunning,
     OwnFiles,
-    Spawn,
-    Spawned,
-    SpawnFailed,
+    RunCommand,
 )
 from vguard.engine.process.shm_files import ShmFiles
 from vguard.messages import MessageBuffer
@@ -54,7 +54,7 @@ def main() -> None:
 
     orders = _orders(link, woken)
     first = next(orders, None)
-    if isinstance(first, Spawn):
+    if isinstance(first, RunCommand):
         tree = Descendants(os.getpid())
         _report(link, _spawn(first, defaults))
         for fd in first.handed:
@@ -90,7 +90,7 @@ def _orders(link: int, woken: int) -> Iterator[KeeperOrder]:
             return
 
 
-def _spawn(order: Spawn, defaults: set[signal.Signals]) -> Spawned | SpawnFailed:
+def _spawn(order: RunCommand, defaults: set[signal.Signals]) -> CommandStarted | CommandFailed:
     for fd in order.output:
         os.set_inheritable(fd, False)
     moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(order.output, 1)]
@@ -98,11 +98,11 @@ def _spawn(order: Spawn, defaults: set[signal.Signals]) -> Spawned | SpawnFailed
     try:
         pid = os.posix_spawnp(command[0], command, order.env, file_actions=moves, setsid=True, setsigdef=defaults)
     except OSError as error:
-        return SpawnFailed(error.errno or 0)
+        return CommandFailed(error.errno or 0)
     finally:
         for fd in set(order.output):
             os.close(fd)
-    return Spawned(pid)
+    return CommandStarted(pid)
 
 
 def _report(link: int, report: KeeperReport) -> None:

@@ -1,12 +1,12 @@
-"""What vguard and the keeper say to each other. The first order is `Spawn` or `Adopt`."""
+"""What vguard and the keeper say to each other. The first order is `RunCommand` or `Adopt`."""
 
 from typing import NamedTuple
 
 from vguard.messages import MessageCodec
 
 
-class Spawn(NamedTuple):
-    """Start vLLM. Answered with `Spawned` or `SpawnFailed`."""
+class RunCommand(NamedTuple):
+    """Start vLLM. Answered with `CommandStarted` or `CommandFailed`."""
 
     command: tuple[str, ...]
     env: dict[str, str]
@@ -33,11 +33,11 @@ class LeaveRunning(NamedTuple):
     """Exit without killing the tree or removing its files."""
 
 
-class Spawned(NamedTuple):
+class CommandStarted(NamedTuple):
     pid: int
 
 
-class SpawnFailed(NamedTuple):
+class CommandFailed(NamedTuple):
     errno: int
 
 
@@ -50,7 +50,7 @@ class ChildEnded(NamedTuple):
     status: int  # negative for a signal
 
 
-KeeperOrder = Spawn | Adopt | OwnFiles | LeaveRunning
-KeeperReport = Spawned | SpawnFailed | Adopted | ChildEnded
-ORDERS: MessageCodec[KeeperOrder] = MessageCodec(Spawn, Adopt, OwnFiles, LeaveRunning)
-REPORTS: MessageCodec[KeeperReport] = MessageCodec(Spawned, SpawnFailed, Adopted, ChildEnded)
+KeeperOrder = RunCommand | Adopt | OwnFiles | LeaveRunning
+KeeperReport = CommandStarted | CommandFailed | Adopted | ChildEnded
+ORDERS: MessageCodec[KeeperOrder] = MessageCodec(RunCommand, Adopt, OwnFiles, LeaveRunning)
+REPORTS: MessageCodec[KeeperReport] = MessageCodec(CommandStarted, CommandFailed, Adopted, ChildEnded)

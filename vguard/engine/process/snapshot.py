@@ -19,7 +19,7 @@ import psutil
 
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Launch
-from vguard.core.samples import ProcessIo, ProcessKey
+from vguard.core.samples import CpuUse, ProcessIo, ProcessKey
 from vguard.core.text import size
 from vguard.host.procfs import ProcessStat, read_stat
 
@@ -99,6 +99,16 @@ def is_compiling(before: Sequence[ProcessSnapshot], now: Sequence[ProcessSnapsho
         or (snapshot.role == "compiler pool" and snapshot.cpu_seconds - spent.get(snapshot.key, 0) > 0.05)
         for snapshot in now
     )
+
+
+def cpu_use(before: Sequence[ProcessSnapshot], now: Sequence[ProcessSnapshot], over: float) -> CpuUse:
+    """The API server is vLLM's oldest process, or those with that title. It may hold the engine too."""
+    spent = {look.key: look.cpu_seconds for look in before}
+    used = {look: look.cpu_seconds - spent.get(look.key, 0.0) for look in now}
+    oldest = min((look for look in now if look.role == "engine"), key=lambda look: look.key[::-1], default=None)
+    api_servers = {look for look in now if look is oldest or "APIServer" in look.name}
+    engine = [seconds for look, seconds in used.items() if look not in api_servers] or list(used.values())
+    return CpuUse(over, sum(used[look] for look in api_servers), sum(engine))
 
 
 def describe_processes(processes: Sequence[psutil.Process], over: float = 0.3) -> list[str]:

@@ -21,12 +21,12 @@ from vguard.engine.process.keeper_messages import (
     Adopt,
     Adopted,
     ChildEnded,
+    CommandFailed,
+    CommandStarted,
     KeeperReport,
     LeaveRunning,
     OwnFiles,
-    Spawn,
-    Spawned,
-    SpawnFailed,
+    RunCommand,
 )
 from vguard.engine.process.shm_files import ShmFiles
 from vguard.host.procfs import ProcessStat
@@ -75,23 +75,24 @@ class ProcessTree:
     ) -> None:
         """Raises OSError if the command cannot be run. It inherits the descriptors `handed`."""
         env = {name: value for name, value in env.items() if name}  # posix_spawn refuses a nameless variable
-        order = Spawn(tuple(command), env, output, tuple(handed), tuple(self.shm.before))
+        order = RunCommand(tuple(command), env, output, tuple(handed), tuple(self.shm.before))
         await self._start_keeper(order, [*output, *handed, *inherited_descriptors()])
         self._descendants.keeper = self._keeper.pid
         report = await self._read_report()
-        if not isinstance(report, Spawned):
+        if not isinstance(report, CommandStarted):
             await self.close()
-            if isinstance(report, SpawnFailed):
+            if isinstance(report, CommandFailed):
                 raise OSError(report.errno, os.strerror(report.errno))
             raise OSError("vguard's keeper did not start")
         self.pid = self._descendants.session = report.pid
         self.members()
         self._listener = asyncio.create_task(self._listen())
 
-    async def _start_keeper(self, order: Spawn | Adopt, descriptors: Sequence[int]) -> None:
+    async def _start_keeper(self, order: RunCommand | Adopt, descriptors: Sequence[int]) -> None:
         ours, theirs = socket.socketpair()
         where = {"KEEPER_PATH": str(Path(vguard.__file__).parents[1]), "KEEPER": "vguard.engine.process.keeper"}
-        with theirs, _blocked(IGNORED):
+        with theirs, _blocked(IGNORED), contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             self._keeper = subprocess.Popen(
                 [os.path.realpath(sys.executable), "-I", "-S", "-c", _KEEPER, str(theirs.fileno())],
                 env={**os.environ, **where},
@@ -100,6 +101,7 @@ class ProcessTree:
                 pass_fds=[theirs.fileno(), *descriptors],
                 start_new_session=True,  # out of reach of a signal to vguard's group
             )
+            on_failure.pop_all()
         self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
         self._writer.write(ORDERS.encode(order))
         self._shared_inodes = set()

@@ -76,8 +76,8 @@ class Standby:
 
     async def _start(self, entry: list[str], env: dict[str, str]) -> StandbyProcess:
         packages = await in_thread(partial(_package_stamps, self._install))
-        ours, theirs = socket.socketpair()
         tree, pump = ProcessTree(), OutputPump(self._outlets)
+        ours, theirs = socket.socketpair()
         try:
             with theirs:
                 command = child_command(entry[0], standby_child.__name__, str(theirs.fileno()), *entry[1:])

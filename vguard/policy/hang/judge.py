@@ -1,24 +1,27 @@
 """Decides whether a serving engine hangs.
 
-    no stall --- no progress for a while: probe ---> UNANSWERED <---> TURNED_AWAY
-       ^                                                 |
-       +---- progress, an answer, or a sleep ------------+--- timeout, with evidence ---> reported as a hang
+    no stall --- no progress for a while: probe ---> IN_API_SERVER <---> TURNED_AWAY
+       ^                                                   |
+       +---- progress, an answer, or a sleep ---------- AT_ENGINE --- timeout, with evidence ---> reported as a hang
 
-A probe is a request for one token. One that stays unanswered is a hang only if something rules out a full queue:
-the engine's own counters, a server that answers nothing, a stopped process, idle GPUs, or `/health_generate`.
+A probe is a request for one token. Time counts against the engine only once the probe has reached it, since a healthy
+API server can take minutes to tokenize what clients sent before. From then on, one that stays unanswered is a hang only
+if something rules out a full queue: the engine's own counters, a stopped process, idle GPUs, or `/health_generate`.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
-from vguard.core.samples import EngineSample, ProbeAnswer, ProbeOutcome
+from vguard.core.samples import CpuUse, EngineSample, ProbeAnswer, ProbeOutcome
 from vguard.core.text import duration
 from vguard.policy.hang.signs import (
     NEVER,
+    CpuSigns,
     EngineProgress,
     HostSigns,
+    LongCall,
     LoopChecks,
     LoopFailure,
     OwnProbes,
@@ -29,6 +32,9 @@ from vguard.policy.hang.timeouts import HangTimeouts
 
 _LONGEST_RETRY = 300.0
 _WARN_AGAIN_AFTER = 600.0
+_LONGEST_CALL = 3600.0  # it may hang too, or its end may not be logged
+_API_SERVER_IS_BUSY = "the API server is too busy to pass on vguard's one-token request"
+_NO_METRICS = "without engine metrics, a full queue looks like a hang"
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,14 @@ class ScrapeMetrics:
 
 @dataclass(frozen=True)
 class ProbeEngine:
-    """Drop any earlier probe and ask for one token, then call `answered`."""
+    """Drop any earlier probe and ask for one token. Call `stream_opened` if it gets that far, then `answered`."""
 
     rank: str | None
+
+
+@dataclass(frozen=True)
+class CheckTokenizer:
+    """Have a word tokenized, then call `tokenizer_answered`. It queues behind the probe, so that has passed too."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ class ReportHang:
     reason: str
 
 
-HangAction = ScrapeMetrics | ProbeEngine | CheckLoop | Warn | ReportHang
+HangAction = ScrapeMetrics | ProbeEngine | CheckTokenizer | CheckLoop | Warn | ReportHang
 
 
 class Wakefulness(Enum):
@@ -71,8 +82,18 @@ class Wakefulness(Enum):
 
 
 class StallState(Enum):
-    UNANSWERED = "the probe waits, or fails in a way that points at the engine"
+    IN_API_SERVER = "the probe may still be waiting for the tokenizer"
+    AT_ENGINE = "the probe waits for the engine, or fails in a way that points at it"
     TURNED_AWAY = "the probe does not reach the engine, which proves nothing"
+
+
+class ProbePath(Enum):
+    """How far the probe is known to have come."""
+
+    SENT = "it was sent"
+    TOKENIZER_ASKED = "a request to /tokenize was sent after it"
+    PAST_TOKENIZER = "that was answered. Older releases have one more tokenizer for each route"
+    DELIVERED = "vLLM has opened its stream, or answered it"
 
 
 @dataclass
@@ -82,15 +103,17 @@ class _Stall:
     engine: str
     began: float
     since: float  # when `state` was entered
-    state: StallState = StallState.UNANSWERED
+    state: StallState = StallState.IN_API_SERVER
+    path: ProbePath = ProbePath.SENT
+    cpu: CpuSigns = field(default_factory=CpuSigns)
     retry_at: float = math.inf
     refusals: int = 0
     detail: str = "a one-token request is unanswered"
     reported: bool = False
 
     @property
-    def unanswered_since(self) -> float | None:
-        return self.since if self.state is StallState.UNANSWERED else None
+    def at_engine_since(self) -> float | None:
+        return self.since if self.state is StallState.AT_ENGINE else None
 
     def enter(self, state: StallState, now: float) -> None:
         if state is not self.state:
@@ -114,7 +137,7 @@ class HangJudge:
         self._engines = {"": EngineProgress(now, now)}
         self._scrapes, self._probes, self._host = Scrapes(), OwnProbes(), HostSigns()
         self._loop = LoopChecks(due=now + timeouts.quiet)
-        self._logged_requests = 0
+        self._long_call = LongCall(0, NEVER)
 
     @property
     def is_stalled(self) -> bool:
@@ -126,20 +149,30 @@ class HangJudge:
 
     # What the watcher saw
 
-    def saw_host(self, now: float, stopped: str | None, gpus_idle: bool, logged_requests: int) -> None:
-        """`stopped` names a stopped engine process. `logged_requests` counts the lines of the access log."""
-        host = self._host
-        host.update(now, stopped, gpus_idle)
-        # A stream is logged when it opens, even by a frozen server, so the log yields to any other evidence.
-        doubted = host.stopped or self._loop.failure or time_since(host.gpus_idle_since, now) >= self._timeouts.quiet
-        if logged_requests != self._logged_requests and not self._metrics_are_current(now) and not doubted:
+    def saw_host(self, now: float, stopped: str | None, gpus_idle: bool) -> None:
+        """`stopped` names a stopped engine process."""
+        self._host.update(now, stopped, gpus_idle)
+
+    def saw_cpu(self, now: float, use: CpuUse) -> None:
+        if self._stall:
+            self._stall.cpu.update(now, use)
+
+    def saw_long_call(self, now: float, number: int) -> None:
+        """The log shows that the operator's call with this serial number is under way, which holds up all else."""
+        if number != self._long_call.number:
+            self._long_call = LongCall(number, now)
+        if not self._host.stopped and now - self._long_call.began < _LONGEST_CALL:
             self._start_afresh(now)
-        self._logged_requests = logged_requests
+
+    def server_answered(self, now: float) -> None:
+        """`/metrics` is slow, but `/health` was answered meanwhile."""
+        self._scrapes.silent_since = now
 
     def scraped(self, now: float, samples: Mapping[str, EngineSample] | None) -> None:
         """`samples` is None if the request failed, and empty if the server has no engine metrics."""
         scrapes = self._scrapes
-        scrapes.pending, scrapes.has_metrics = False, bool(samples)
+        scrapes.pending, scrapes.silent_since = False, None
+        scrapes.has_metrics, scrapes.failed = bool(samples), samples is None
         if not samples:
             if samples is not None:
                 self.idle_since = None
@@ -155,7 +188,7 @@ class HangJudge:
         if any(sample.asleep for sample in samples.values()):
             self._fell_asleep(now)
         # A frozen engine goes on showing the empty queue that it last had, so that is not idleness.
-        frozen = self._stall and time_since(self._stall.unanswered_since, now) > self._timeouts.quiet
+        frozen = self._stall and time_since(self._stall.at_engine_since, now) > self._timeouts.quiet
         if frozen or sum(sample.requests for sample in samples.values()) > (1 if may_show_probe else 0):
             self.idle_since = None
         elif self.idle_since is None or any(engine.worked_at == now for engine in engines.values()):
@@ -170,6 +203,8 @@ class HangJudge:
             self._wakefulness = Wakefulness.AWAKE
         if last is not None and moved:
             engine.quiet_since = now
+            if self.unseen in (_API_SERVER_IS_BUSY, _NO_METRICS):
+                self.unseen = None
             if self._stall and self._stall.engine == name:
                 self._stall = None
                 if self._host.stopped:  # this work may date from before the stop, so probe again once it stands still
@@ -181,6 +216,15 @@ class HangJudge:
         elif engine.starving_since is None:
             engine.starving_since = now
         return moved
+
+    def stream_opened(self) -> None:
+        """vLLM sends a stream's status line when it hands the request to the engine."""
+        if self._stall:
+            self._stall.path = ProbePath.DELIVERED
+
+    def tokenizer_answered(self) -> None:
+        if self._stall and self._stall.path is ProbePath.TOKENIZER_ASKED:
+            self._stall.path = ProbePath.PAST_TOKENIZER
 
     def answered(self, now: float, answer: ProbeAnswer) -> None:
         # The counters may show the probe's token a little after its answer.
@@ -204,7 +248,7 @@ class HangJudge:
         others = (other for other in self._engines.values() if other is not engine)
         if engine.has_requests and any(other.worked_at > engine.quiet_since for other in others):
             # Another engine may have served it. If this one did, the next scrape shows that and ends the stall.
-            self._stall.detail = "a one-token request did not get through to it"
+            self._stall.detail, self._stall.path = "a one-token request did not get through to it", ProbePath.DELIVERED
         else:
             engine.quiet_since, self._stall = now, None
 
@@ -212,7 +256,7 @@ class HangJudge:
         requests_wait = self._scrapes.has_metrics and self._engines[stall.engine].has_requests
         used_to_work = self._probes.any_served and answer.outcome is ProbeOutcome.FAILED
         if answer.outcome is not ProbeOutcome.REFUSED and (requests_wait or used_to_work):
-            stall.detail, stall.retry_at = answer.detail, now + self._timeouts.quiet
+            stall.detail, stall.retry_at, stall.path = answer.detail, now + self._timeouts.quiet, ProbePath.DELIVERED
         else:
             self.unseen = answer.detail
             stall.enter(StallState.TURNED_AWAY, now)
@@ -249,14 +293,14 @@ class HangJudge:
             return actions
         actions += self._probe_if_due(now) + self._check_loop_if_due(now) + self._warn_of_starving(now)
         if self._stall and not self._stall.reported:
-            actions += self._judge(self._stall, now)
+            actions += self._follow_probe(self._stall, now) + self._judge(self._stall, now)
         return actions
 
     def _scrape_if_due(self, now: float) -> list[HangAction]:
         interval = min(self._timeouts.scrape_interval, 1.0 if self._host.stopped else math.inf)
         if self._scrapes.pending or now - self._scrapes.asked_at < interval:
             return []
-        self._scrapes.pending, self._scrapes.asked_at = True, now
+        self._scrapes.pending, self._scrapes.asked_at, self._scrapes.silent_since = True, now, now
         return [ScrapeMetrics()]
 
     def _metrics_are_current(self, now: float) -> bool:
@@ -288,10 +332,28 @@ class HangJudge:
             stall = self._stall = _Stall(suspects[0], now, now)
         elif now < stall.retry_at:
             return []
-        stall.enter(StallState.UNANSWERED, now)
+        if stall.state is StallState.TURNED_AWAY:
+            stall.enter(StallState.IN_API_SERVER, now)
+            stall.path = ProbePath.SENT
         stall.retry_at = self._probes.in_counters_until = math.inf
         self._probes.sent_at = self._engines[stall.engine].probed_at = now
         return [ProbeEngine(stall.engine if len(self._engines) > 1 else None)]
+
+    def _follow_probe(self, stall: _Stall, now: float) -> list[HangAction]:
+        """Tell from the signs whether the probe waits in the API server or for the engine."""
+        if stall.state is StallState.TURNED_AWAY:
+            return []
+        no_backlog = stall.cpu.api_server_idle_since is not None or self._engines[stall.engine].has_requests
+        has_arrived = stall.path is ProbePath.DELIVERED or (stall.path is ProbePath.PAST_TOKENIZER and no_backlog)
+        # These two concern the engine itself, wherever the probe may be.
+        is_in_trouble = self._host.stopped or self._loop.failure
+        stall.enter(StallState.AT_ENGINE if has_arrived or is_in_trouble else StallState.IN_API_SERVER, now)
+        if stall.state is StallState.AT_ENGINE and self.unseen == _API_SERVER_IS_BUSY:
+            self.unseen = None
+        if stall.path is ProbePath.SENT and now - self._probes.sent_at >= self._timeouts.scrape_interval:
+            stall.path = ProbePath.TOKENIZER_ASKED
+            return [CheckTokenizer()]
+        return []
 
     def _check_loop_if_due(self, now: float) -> list[HangAction]:
         stalled = self._stall is not None and now - self._stall.began >= self._timeouts.scrape_interval
@@ -317,22 +379,27 @@ class HangJudge:
             who = f"engine {stall.engine}" if len(self._engines) > 1 else "the engine"
             still = duration(now - self._engines[stall.engine].quiet_since)
             return [ReportHang(f"{who} made no progress for {still}: {evidence}")]
-        waited = time_since(stall.unanswered_since, now)
-        asleep = self._wakefulness is Wakefulness.ASLEEP
-        cannot_tell = not (self._scrapes.has_metrics or asleep or self._loop.failure or self._host.stopped)
-        if cannot_tell and waited >= self._timeouts.plain and now - self._warned_at >= _WARN_AGAIN_AFTER:
-            self._warned_at = now
-            return [
-                Warn(
-                    f"a one-token request has waited for {duration(waited)}. Without engine metrics a full queue "
-                    "looks like a hang, so vLLM is left alone; drop --disable-log-stats to tell them apart"
-                )
-            ]
-        return []
+        return self._warn_if_blind(stall, now)
+
+    def _warn_if_blind(self, stall: _Stall, now: float) -> list[HangAction]:
+        waited, asleep = now - stall.since, self._wakefulness is Wakefulness.ASLEEP
+        if waited < self._timeouts.plain or asleep or stall.state is StallState.TURNED_AWAY:
+            return []
+        if stall.state is StallState.IN_API_SERVER:
+            self.unseen = _API_SERVER_IS_BUSY
+            return []
+        if self._scrapes.has_metrics or self._loop.failure or self._host.stopped:
+            return []
+        self.unseen = _NO_METRICS
+        if now - self._warned_at < _WARN_AGAIN_AFTER:
+            return []
+        self._warned_at = now
+        fix = "see why /metrics fails" if self._scrapes.failed else "drop --disable-log-stats to tell them apart"
+        return [Warn(f"a one-token request has waited for {duration(waited)}, but vLLM is left alone; {fix}")]
 
     def _evidence(self, stall: _Stall, now: float) -> str | None:
         """What shows that this stall is a hang, if anything has for long enough."""
-        timeouts, since, scrapes, host = self._timeouts, stall.unanswered_since, self._scrapes, self._host
+        timeouts, since, scrapes, host = self._timeouts, stall.at_engine_since, self._scrapes, self._host
         asleep = self._wakefulness is Wakefulness.ASLEEP
 
         def lasted(start: float | None, end: float, timeout: float) -> bool:
@@ -347,9 +414,20 @@ class HangJudge:
         # Up to the last scrape, not up to now: the counters must have been seen to stand still for the whole time.
         if scrapes.has_metrics and lasted(since, scrapes.sampled_at, timeouts.plain):
             return stall.detail
-        if scrapes.pending and lasted(scrapes.asked_at, now, timeouts.plain):
-            return "the server answers nothing, not even /health"
+        if scrapes.failed and lasted(now - stall.cpu.engine_still_for, now, timeouts.plain):
+            return f"{stall.detail}, /metrics fails, and the engine's processes do nothing"
         failure = self._loop.failure
         if failure and not asleep and failure.last - max(failure.first, stall.began) >= timeouts.plain:
             return failure.how if since is None else f"{stall.detail}, and {failure.how}"
+        return None if stall.state is StallState.TURNED_AWAY else self._api_server_evidence(stall, now)
+
+    def _api_server_evidence(self, stall: _Stall, now: float) -> str | None:
+        timeouts, asleep = self._timeouts, self._wakefulness is Wakefulness.ASLEEP
+        silent = min(time_since(self._scrapes.silent_since, now), now - stall.began)
+        gpus_idle = time_since(self._host.gpus_idle_since, now) >= timeouts.idle_gpus
+        if silent >= (timeouts.waking if asleep else timeouts.idle_gpus if gpus_idle else timeouts.plain):
+            return "the server answers nothing, not even /health"
+        idle = time_since(stall.cpu.api_server_idle_since, now)
+        if stall.path is ProbePath.TOKENIZER_ASKED and idle >= timeouts.waking:
+            return "the API server does not answer /tokenize, though it uses no CPU"
         return None

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vguard.core.gpu import Gpu
-from vguard.core.samples import EngineSample
+from vguard.core.samples import CpuUse, EngineSample
 
 NEVER = -math.inf
 
 # A GPU that holds less than this is not the one that runs the model, so its idleness says nothing.
 _LEAST_MODEL_BYTES = 256 * 2**20
+# Shares of one core. Tokenizing takes all that it can get; an engine that runs any steps at all needs more than 1%.
+_BUSY_API_SERVER = 0.25
+_STILL_ENGINE = 0.01
+_CPU_TIME_ERROR = 0.03  # seconds: the kernel counts in ticks
 
 
 def time_since(start: float | None, now: float) -> float:
@@ -46,8 +50,10 @@ class Scrapes:
 
     pending: bool = False
     asked_at: float = NEVER  # the latest request
+    silent_since: float | None = None  # the server has answered neither that request nor `/health`
     sampled_at: float = NEVER  # the latest request that brought engine metrics
     has_metrics: bool = False  # the latest answer did
+    failed: bool = False  # the latest answer was an error, as opposed to a page without engine metrics
 
 
 class StoppedProcess(NamedTuple):
@@ -66,6 +72,30 @@ class HostSigns:
             self.gpus_idle_since = None
         elif self.gpus_idle_since is None:
             self.gpus_idle_since = now
+
+
+@dataclass
+class CpuSigns:
+    """Measured only while a probe waits."""
+
+    api_server_idle_since: float | None = None  # None while it is busy, or has not been measured
+    engine_still_for: float = 0.0
+    _engine_used: float = 0.0  # in that time
+
+    def update(self, now: float, use: CpuUse) -> None:
+        if use.api_server > _BUSY_API_SERVER * use.over:
+            self.api_server_idle_since = None
+        elif self.api_server_idle_since is None:
+            self.api_server_idle_since = now
+        self.engine_still_for += use.over
+        self._engine_used += math.inf if use.engine is None else use.engine
+        if self._engine_used > _STILL_ENGINE * self.engine_still_for + _CPU_TIME_ERROR:
+            self.engine_still_for = self._engine_used = 0.0
+
+
+class LongCall(NamedTuple):
+    number: int
+    began: float
 
 
 class LoopFailure(NamedTuple):

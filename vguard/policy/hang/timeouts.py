@@ -1,9 +1,12 @@
 """How long an engine may show no progress before it counts as hung."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from vguard.core.launch import Launch
-from vguard.releases.defaults import backend, is_multi_node, uses_ray
+from vguard.releases.defaults import backend, is_multi_node, step_timeout, uses_ray
+from vguard.releases.long_work import allows_long_calls, recovery_window
+
+LONG_CALL = 1800.0  # vLLM's guide gives ten minutes for writing the profile of a 70B model
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,17 @@ class HangTimeouts:
         if hang_timeout is None:
             return cls(auto, 20.0, 90.0 if all_local else auto, auto)
         return cls(hang_timeout, hang_timeout, hang_timeout, max(hang_timeout, auto))
+
+    @classmethod
+    def for_launch(cls, hang_timeout: float | None, launch: Launch, gpu_count: int | None) -> "HangTimeouts":
+        """Longer where the launch allows work during which a healthy engine answers nothing."""
+        # An adapter is read within a step, from storage of any speed, while the GPUs wait.
+        gpus_tell = is_all_local(launch, gpu_count) and not launch.switch("--enable-lora")
+        timeouts = cls.of(hang_timeout, step_timeout(launch), gpus_tell)
+        if hang_timeout is None and allows_long_calls(launch):
+            longest = max(timeouts.plain, LONG_CALL)
+            timeouts = cls(longest, timeouts.stopped, longest, longest)
+        return cls(*(seconds + recovery_window(launch) for seconds in astuple(timeouts)))
 
     @property
     def quiet(self) -> float:
