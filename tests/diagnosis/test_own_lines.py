@@ -1,11 +1,12 @@
 """The scanner reads back the line in which vguard names a cause."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 
 from tests.diagnosis.logs import SERVING, scan
-from vguard.core.failure import Cause
+from vguard.core.failure import Cause, Hang, HostEvidence
 from vguard.core.status import Incident
 from vguard.report.console import incident_lines, log_to
 
@@ -29,3 +30,10 @@ def test_the_cause_that_the_console_prints_is_read_back(cause, phase, printed):
         logging.getLogger("vguard.test").warning(line)
     diagnosis = scan(SERVING, b"".join(printed).decode().splitlines()).diagnose()
     assert (diagnosis.cause, diagnosis.summary) == (cause, incident.summary)
+
+
+def test_a_hangs_details_reach_the_console_once():
+    hang = Hang("no token for 330 s", ("EngineCore is stopped",))
+    found = scan(SERVING).diagnose(HostEvidence("serving", hang=hang))
+    incident = Incident("1", 0.0, found.cause, "serving", found.summary, "restart", evidence=found.evidence)
+    assert "\n".join(incident_lines(replace(incident, details=hang.details))).count("EngineCore is stopped") == 1

@@ -30,8 +30,9 @@ def log_to(write: Callable[[bytes], None], level: str, scrub: Callable[[str], st
 def incident_lines(incident: Incident) -> Iterator[str]:
     when = {"startup": " at start", "serving": " while serving", None: ""}[incident.phase]
     yield f"cause: {incident.cause}{when}: {incident.summary}"
-    for evidence in incident.evidence[:MOST_EVIDENCE]:
-        yield f"  evidence: {evidence.text}"
+    seen = [*(evidence.text for evidence in incident.evidence), *incident.details]
+    for text in seen[:MOST_EVIDENCE]:
+        yield f"  evidence: {text}"
     if incident.advice:
         yield f"  advice: {incident.advice}"
     yield f"next: {incident.action}"
