@@ -15,6 +15,7 @@ CASES = [
 API, ENGINE = "APIServer pid=10", "EngineCore pid=20"
 WORKER_0, WORKER_1 = "Worker_TP0 pid=30", "Worker_TP1 pid=31"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.11 GiB"
+CONTAINED = "torch.AcceleratorError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
 ANSWERED = 'INFO:     10.0.0.7:40000 - "POST /v1/chat/completions HTTP/1.1" 200 OK'
 READY = "INFO:     Application startup complete."
 

@@ -7,6 +7,7 @@ import pytest
 from tests.diagnosis.logs import (
     ANSWERED,
     API,
+    CONTAINED,
     ENGINE,
     OOM,
     READY,
@@ -50,6 +51,14 @@ def live(*parts, **host):
         (crash("KeyError: 1"), {"gpus": (Gpu(0, "GPU-0", "H100", fault="lost"),)}, "gpu_hardware"),
         (VANISHED, {"xids": (Xid(0, 31),)}, "cuda_fault"),
         (VANISHED, {"xids": (Xid(0, 63),)}, "silent_death"),
+        *((VANISHED, {"xids": (Xid(0, code),)}, "gpu_hardware") for code in (46, 109, 110, 136, 143, 155, 156, 158)),
+        (VANISHED, {"xids": (Xid(0, 94),)}, "cuda_fault"),
+        (VANISHED, {"xids": (Xid(0, 145),)}, "silent_death"),
+        (crash(OOM), {"xids": (Xid(0, 145),)}, "gpu_oom"),
+        (crash("RuntimeError: CUDA error: unspecified launch failure"), {"xids": (Xid(0, 145),)}, "gpu_hardware"),
+        (crash(CONTAINED), {}, "cuda_fault"),
+        (crash(CONTAINED), {"oom_kills": 1}, "host_oom"),
+        (crash(CONTAINED), {"xids": (Xid(0, 74),)}, "gpu_hardware"),
         ([], {"hang": STUCK}, "hang"),
         (["INFO:     Shutting down"], {"hang": STUCK}, "hang"),
         ([*worker_error(OOM), ANSWERED], {"hang": STUCK}, "gpu_oom"),
@@ -66,7 +75,10 @@ def test_a_broken_gpu_does_not_explain_a_wrong_argument():
 
 def test_what_was_seen_on_the_host_is_evidence():
     hang = live(SERVING, hang=STUCK)
-    assert (hang.summary, [item.text for item in hang.evidence]) == (STUCK.reason, [*STUCK.details])
+    assert (hang.summary, [item.text for item in hang.evidence]) == (
+        STUCK.reason,
+        [],
+    )  # the details have their own field
     killed = live(SERVING, VANISHED, child_signals=(signal.SIGKILL,))
     assert killed.summary == "A process was ended by SIGKILL and left no cause"
 

@@ -6,6 +6,7 @@ from tests.diagnosis.logs import (
     ANSWERED,
     API,
     BANNER,
+    CONTAINED,
     ENGINE,
     ENGINE_DEAD,
     OOM,
@@ -283,3 +284,41 @@ def test_an_interrupt_that_the_server_outlives_hides_no_later_crash(stray):
 
 def test_a_server_that_drains_after_an_interrupt_was_still_asked_to_stop():
     assert cause(SERVING, "^C", "INFO:     Shutting down", stats(), stats(), stats(), VANISHED) == "none"
+
+
+def test_a_failed_access_to_another_gpu_does_not_hide_why_that_rank_failed():
+    survivor = worker_error(CONTAINED, process=WORKER_0)
+    assert cause(SERVING, worker_error(OOM), survivor, ENGINE_DEAD) == "gpu_oom"
+    assert cause(SERVING, survivor, worker_error(OOM), ENGINE_DEAD) == "gpu_oom"
+    assert cause(SERVING, WORKER_DIED, survivor, ENGINE_DEAD) == "silent_death"
+
+
+@pytest.mark.parametrize(("code", "expected"), [(94, "cuda_fault"), (95, "gpu_hardware"), (109, "gpu_hardware")])
+def test_an_xid_in_the_kernels_log_is_hardware_if_it_needs_a_reset(code, expected):
+    assert cause(SERVING, f"NVRM: Xid (PCI:0000:3b:00): {code}, pid=9, name=python3", VANISHED) == expected
+
+
+def test_engines_that_vllm_stops_because_one_died_were_not_asked_to_stop():
+    signalled = "[shutdown] EngineCore: trigger received signal=SIGTERM"
+    siblings = [line for rank in (1, 2) for line in logged(f"EngineCore_DP{rank} pid=2{rank}", "INFO", signalled)]
+    asked = logged(API, "INFO", "[shutdown] API server: shutdown triggered")
+    died = "Engine core process EngineCore_DP0 died unexpectedly."
+    named = logged(API, "ERROR", f"Exception occurred while running API servers: {died}", source="utils.py:712")
+    for death in (named, VANISHED):
+        assert cause(SERVING, siblings, death, asked) == "silent_death"
+        assert cause(SERVING, siblings, asked, death) == cause(SERVING, asked, siblings, death) == "none"
+    assert scan(SERVING, siblings).diagnose().hints == {Hint.CLEAN_SHUTDOWN}
+
+
+@pytest.mark.parametrize(
+    "raised", ["RuntimeError: Caught handled exception, but response already started.", "TypeError: in a middleware"]
+)
+def test_what_is_raised_while_a_death_is_handled_is_no_cause(raised):
+    stream = [
+        "ERROR:    Exception in ASGI application",
+        *traceback("vllm.v1.engine.exceptions.EngineDeadError: See above.", "starlette/responses.py:stream_response"),
+        *("", "The above exception was the direct cause of the following exception:", ""),
+        *traceback(raised, "starlette/_exception_handler.py:wrapped_app"),
+    ]
+    assert cause(SERVING, VANISHED, stream) == cause(SERVING, stream, VANISHED) == "silent_death"
+    assert cause(SERVING, stream, crash("RuntimeError: NCCL error: unhandled system error")) == "nccl_error"

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+# From NVIDIA's Xid catalogue.
+HARDWARE_XIDS = (46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)  # the GPU needs a reset
+NVLINK_XIDS = range(144, 151)  # each is fatal or not, which only the kernel's log says
+APPLICATION_XIDS = (13, 31, 43, 94)  # they end one program, and a restart clears them
+
 
 @dataclass(frozen=True)
 class GpuProcess:
@@ -35,4 +40,4 @@ class Xid:
 
     @property
     def is_hardware(self) -> bool:
-        return self.code in (48, 62, 64, 74, 79, 94, 95, 119, 120, 140)
+        return self.code in HARDWARE_XIDS

@@ -4,6 +4,7 @@ import signal
 from dataclasses import replace
 
 from vguard.core.failure import Cause, Diagnosis, Evidence, Hint, HostEvidence
+from vguard.core.gpu import APPLICATION_XIDS, NVLINK_XIDS
 from vguard.core.text import size
 from vguard.diagnosis.advice import advice_for, advice_from
 from vguard.diagnosis.verdict import Verdict
@@ -12,7 +13,6 @@ from vguard.releases.features import LARGE_MM_ITEM_HANGS
 _SHM_FULL = 2**20
 # Dying processes free their queues, so /dev/shm with less than this free may have been full a moment before.
 _SHM_ROOMY = 2**30
-_KERNEL_FAULTS = (13, 31, 43)
 _CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
 _AFTER_A_HANG = (
     "If it recurs, read the process states in the incident; with py-spy installed it also holds their stacks. With a "
@@ -46,7 +46,7 @@ def _weighed(verdict: Verdict, host: HostEvidence) -> Diagnosis:
     """The log's cause, unless the host shows a better one."""
     diagnosis = verdict.diagnosis
     seen = [Evidence(None, text) for text in _observations(host, diagnosis.cause)]
-    better = _hardware(host) if diagnosis.cause not in _NOT_THE_GPU else None
+    better = _hardware(host, diagnosis.cause) if diagnosis.cause not in _NOT_THE_GPU else None
     if better is None and not verdict.is_root:
         better = _host_cause(host, diagnosis.cause)
     if better is None and _was_only_stopped(diagnosis, host):
@@ -66,9 +66,10 @@ def _was_only_stopped(diagnosis: Diagnosis, host: HostEvidence) -> bool:
     return not diagnosis.evidence and host.exit_status in (-signal.SIGTERM, -signal.SIGINT)
 
 
-def _hardware(host: HostEvidence) -> tuple[Cause, str] | None:
+def _hardware(host: HostEvidence, logged: Cause) -> tuple[Cause, str] | None:
     for xid in host.xids:
-        if xid.is_hardware:
+        # A link's error may be harmless, so it counts only where vLLM failed on the GPU or between ranks.
+        if xid.is_hardware or (xid.code in NVLINK_XIDS and logged in (Cause.CUDA_FAULT, Cause.NCCL_ERROR)):
             return Cause.GPU_HARDWARE, f"GPU {xid.gpu} reported a hardware fault (Xid {xid.code})"
     for gpu in host.gpus:
         if gpu.fault:
@@ -87,7 +88,7 @@ def _host_cause(host: HostEvidence, logged: Cause) -> tuple[Cause, str] | None:
     if signal.SIGBUS in signals and (host.shm_free or 0) < _SHM_ROOMY:
         return Cause.SHM_EXHAUSTED, "A process got SIGBUS, which is what a write to a full /dev/shm gives"
     for xid in host.xids:
-        if xid.code in _KERNEL_FAULTS:
+        if xid.code in APPLICATION_XIDS:
             return Cause.CUDA_FAULT, f"A kernel faulted on GPU {xid.gpu} (Xid {xid.code})"
     if host.hang and logged in (Cause.NONE, Cause.SILENT_DEATH, Cause.HANG, Cause.ENGINE_BUG):
         return Cause.HANG, host.hang.reason
@@ -110,7 +111,7 @@ def _shm_is_full(host: HostEvidence) -> bool:
 def _observations(host: HostEvidence, logged: Cause) -> list[str]:
     seen = []
     if host.hang:
-        seen += [host.hang.reason, *host.hang.details]
+        seen.append(host.hang.reason)
     if host.oom_kills > 0:
         seen.append(f"the cgroup's oom_kill count rose by {host.oom_kills}")
     seen += [f"GPU {xid.gpu} reported Xid {xid.code}" for xid in dict.fromkeys(host.xids)]

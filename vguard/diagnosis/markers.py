@@ -51,9 +51,11 @@ HEADLESS_READY = _any(r"init engine \(profile")  # a rank that has only workers 
 
 HTTP_STOPS = "Shutting down"  # said after a crash too, so it means a stop only if it comes first
 CTRL_C = _any(r"KeyboardInterrupt|\^C")
+ENGINE_SIGNALLED = _any(r"\[shutdown\] EngineCore: trigger received signal")
 STOP_ASKED = _any(
     r"Shutting down(?:$| FastAPI HTTP server| vLLM gRPC server)",
-    r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received signal)",
+    r"\[shutdown\] API server: shutdown triggered",
+    ENGINE_SIGNALLED.pattern,
     r"(?:DPSupervisor r|R)eceived (?:shutdown signal|signal (?:2|15)\b|(?:signal )?SIG(?:TERM|INT))",
     CTRL_C.pattern,
     r"Stopping \S*(?i:vllm|vguard)\S*(?: .*)?\.\.\.$",  # systemd

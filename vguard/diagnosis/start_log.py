@@ -168,7 +168,7 @@ class StartLog:
 
     def _died(self, line: LogLine, stream: int) -> None:
         self.alarms += 1
-        if isinstance(self.ending, LoggedStop) and not self.ending.may_have_overtaken(stream):
+        if isinstance(self.ending, LoggedStop) and not self.ending.yields_to(stream):
             return
         if not isinstance(self.ending, LoggedDeath):
             self.ending = LoggedDeath(Evidence(line.number, line.text.strip()))
@@ -184,11 +184,12 @@ class StartLog:
     def _stop_asked(self, line: LogLine, stream: int) -> None:
         is_ctrl_c = markers.CTRL_C.match(line.text.lstrip(" |"))
         evidence = Evidence(line.number, line.text.strip())
+        by_vllm = "EngineCore_DP" in line.process and bool(markers.ENGINE_SIGNALLED.match(line.text))
         if self.ending is None:
-            self.ending = LoggedStop(evidence, stream, SignsOfLife() if is_ctrl_c else None)
+            self.ending = LoggedStop(evidence, stream, SignsOfLife() if is_ctrl_c else None, by_vllm)
         elif isinstance(self.ending, LoggedStop):
-            if self.ending.may_have_overtaken(stream):
-                self.ending = LoggedStop(evidence, stream)
+            if self.ending.yields_to(stream):
+                self.ending = LoggedStop(evidence, stream, by_vllm=by_vllm and self.ending.by_vllm)
             elif not is_ctrl_c:
                 self.ending.signs_of_life = None  # the server itself confirms the stop
 

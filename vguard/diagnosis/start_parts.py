@@ -56,9 +56,11 @@ class LoggedStop:
     # Counted while a Ctrl-C is the only evidence, since it may have been meant for another program, such as `tail`.
     signs_of_life: SignsOfLife | None = None
 
-    def may_have_overtaken(self, stream: int) -> bool:
-        """Whether a line on `stream` may be older than this stop: stdout and stderr can be read in either order."""
-        return self.evidence.text == markers.HTTP_STOPS and stream != self.stream
+    by_vllm: bool = False  # vLLM may have sent the signal itself, as it does to all engines when one of them dies
+
+    def yields_to(self, stream: int) -> bool:
+        """Whether a later line on `stream` may tell of an earlier event. The streams can be read in either order."""
+        return self.by_vllm or (self.evidence.text == markers.HTTP_STOPS and stream != self.stream)
 
 
 @dataclass(frozen=True)

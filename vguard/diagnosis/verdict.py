@@ -115,7 +115,9 @@ def _suspect(error: LoggedError) -> _Suspect | None:
     if error.scope in ("request", "harmless"):
         return None
     named = [(clue.signature, clue) for clue in error.clues if clue.signature and not markers.ECHO.match(clue.text)]
-    unknown = [clue for clue in error.clues if not clue.signature and _is_own_exception(clue.text)]
+    # What is raised while the news of a death is handled, such as Starlette's "response already started", is no cause.
+    news = next((index for index, clue in enumerate(error.clues) if markers.DEATH.match(clue.text)), len(error.clues))
+    unknown = [clue for clue in error.clues[: news + 1] if not clue.signature and _is_own_exception(clue.text)]
     if named:
         signature, clue = min(named, key=lambda pair: _order(pair[0]))
         # Ray's error for an actor that died of an exception only wraps that exception.

@@ -1,6 +1,7 @@
 """Something ran out, was taken, or broke."""
 
 from vguard.core.failure import Cause, Hint
+from vguard.core.gpu import HARDWARE_XIDS
 from vguard.diagnosis.signature import Signature, Strength
 
 SIGNATURES = (
@@ -13,7 +14,6 @@ SIGNATURES = (
             "cudaErrorECCUncorrectable",
             "cudaErrorNvlinkUncorrectable",
             "CUDA_ERROR_ECC_UNCORRECTABLE",
-            "Invalid access of peer GPU memory over nvlink or a hardware error",
         ),
         Strength.DECISIVE,
         fatal=True,
@@ -34,7 +34,7 @@ SIGNATURES = (
             "Xid (PCI:...): #, ... Fatal ",
             "HW Exception by GPU",
             "Unable to determine the device handle for GPU",
-            *(f"Xid (PCI:...): {code}," for code in (48, 62, 64, 74, 79, 94, 95, 119, 120, 140)),
+            *(f"Xid (PCI:...): {code}," for code in HARDWARE_XIDS),
         ),
         Strength.DECISIVE,
         bare=True,

@@ -1,6 +1,7 @@
 """A kernel, the compiler, or the link between ranks failed."""
 
 from vguard.core.failure import Cause, Hint
+from vguard.core.gpu import APPLICATION_XIDS
 from vguard.diagnosis.signature import Signature, Strength
 
 SIGNATURES = (
@@ -51,9 +52,17 @@ SIGNATURES = (
             "Cuda failure...'an illegal",
             "^CUDA error (...): ",
             "HSA_STATUS_ERROR_",
-            *(f"Xid (PCI:...): {code}," for code in (13, 31, 43)),
+            *(f"Xid (PCI:...): {code}," for code in APPLICATION_XIDS),
         ),
         bare=True,
+    ),
+    Signature(
+        Cause.CUDA_FAULT,
+        "An access to another GPU's memory failed, or the GPU contained a fault",
+        ("Invalid access of peer GPU memory over nvlink", "cudaErrorContained", "CUDA_ERROR_CONTAINED"),
+        Strength.SYMPTOM,  # the other rank may have failed first
+        advice="A restart clears it. If it recurs, look for a rank that failed first, and for Xid errors in dmesg.",
+        fatal=True,
     ),
     Signature(
         Cause.NCCL_ERROR,
