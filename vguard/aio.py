@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tenacity import (
     AsyncRetrying,
+    RetryCallState,
     retry_if_exception_type,
     retry_if_result,
     stop_after_delay,
@@ -38,8 +39,13 @@ async def in_thread(call: Callable[[], T]) -> T:
     async def start() -> None:
         threading.Thread(target=run, daemon=True).start()
 
+    def warn_once(attempt: RetryCallState) -> None:
+        if attempt.attempt_number == 1:
+            log.warning("vguard is waiting for a thread: the process limit (ulimit -u, or pids.max) is reached")
+
     await AsyncRetrying(
         retry=retry_if_exception_type(RuntimeError),
+        before_sleep=warn_once,
         wait=wait_fixed(0.5),
         stop=stop_after_delay(THREAD_TIMEOUT),
         reraise=True,

@@ -51,6 +51,7 @@ def verdicts(rendezvous, starting, serving):
         ("-dp 4 -dpl 2 --data-parallel-hybrid-lb", None),
         ("-dp 4 -dpl 1 --data-parallel-rank 1", None),
         ("-dp 4 --nnodes 2 --enable-fault-tolerance", None),
+        ("-dp 4 --nnodes 2 --fault-tolerance-config.engine_recovery_timeout_sec 600", None),
     ],
 )
 def test_where_the_ranks_meet(words, rendezvous):

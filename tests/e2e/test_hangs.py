@@ -1,14 +1,17 @@
 """Hangs, through `vguard serve`. `test_no_hangs.py` has the servers that must be left alone."""
 
+import contextlib
 import json
 import os
 import signal
+import time
 
+import httpx
 import pytest
 import trustme
 
 from tests.nvml import GIB
-from tests.support import ROOT
+from tests.support import ROOT, free_port
 from tests.support.real import load
 
 QUICK = ("--hang-timeout", "1")
@@ -76,6 +79,35 @@ def test_without_metrics_idle_gpus_turn_a_warning_into_a_restart(guard, standin,
     nvml.set(0, utilization=0)
     running.wait_for_line("cause: hang")
     assert running.said("the GPUs are idle")
+
+
+@pytest.mark.parametrize("step", [{"metrics": "slow"}, {"metrics": "fails"}, {"tokenizer": "/tokenize"}], ids=str)
+def test_streams_that_open_and_an_api_server_in_trouble_do_not_hide_a_frozen_engine(guard, standin, step):
+    standin.script({"plugin": "hangs", **step}, {})
+    running = guard.serve(options=ROOMY)
+    running.wait_until_serving()
+    running.client.post("/freeze").raise_for_status()
+    with contextlib.ExitStack() as streams, contextlib.suppress(httpx.TransportError):
+
+        def open_a_stream():
+            body = {"prompt": "Hello", "stream": True}
+            streams.enter_context(running.client.stream("POST", "/v1/completions", json=body))
+            time.sleep(0.5)  # the pace of the clients
+            return running.said("cause: hang")
+
+        running.wait_until(open_a_stream, "a verdict", timeout=40)
+    running.wait_for_line("cause: hang")
+
+
+def test_each_rank_with_a_port_of_its_own_is_waited_for_and_watched(guard, standin):
+    standin.script({"plugin": "hangs", "second_port": True}, {})
+    port, _ = free_port(), free_port()
+    ranks = ("-dp", 2, "--data-parallel-size-local", 2, "--data-parallel-multi-port-external-lb")
+    running = guard.serve(*ranks, port=port, options=QUICK)
+    running.wait_until(lambda: "GET /health" in running.stdout, "the first rank's answer")
+    assert running.status()["state"] == "starting"
+    standin.release()
+    running.wait_for_line(f"at port {port + 1}, the engine made no progress")
 
 
 def test_one_data_parallel_engine_of_three(guard, standin):

@@ -80,9 +80,17 @@ def cases(tmp_path_factory):
             "stopped": case(),
             "unread": case(step={"chatter": 3_000_000}, stdout=subprocess.PIPE),
             "download": case(step={"start": "downloads", "start_log": [DOWNLOADING]}, options=("--start-timeout", "5")),
+            "tokenizing": case(step={"tokenizer": "everywhere"}),
+            "profile": case(env={"VLLM_TORCH_PROFILER_DIR": site}),
             "busy": case(),
         }
         stack.callback(stop_all, [case.running for case in found.values()])
+        profile = found["profile"]
+        profile.running.wait_until_serving()
+        profile.call = threading.Thread(target=profile.running.client.post, args=("/stop_profile",), daemon=True)
+        profile.call.start()
+        wait_for(lambda: "Stopping profiler" in profile.running.stdout, "the profile")
+        profile.began = profile.scrapes
         found["busy"].running.wait_until_serving()
         wait_for(stack.enter_context(load(found["busy"].running.url, max_tokens=10**6)).is_set, "tokens")
         found["busy"].began, found["busy"].probes_before = found["busy"].scrapes, len(found["busy"].probes)
@@ -126,6 +134,22 @@ def check_the_request_is_rejected(cases):
         assert str(status) in cases[status].running.status()["hangs_unseen"]
 
 
+def check_the_request_waits_for_the_tokenizer(cases):
+    case = cases["tokenizing"]
+    case.running.wait_for_line("hangs cannot be seen: the API server is too busy")
+    assert case.is_left_alone(case.scrapes - SECONDS // 2)
+    case.standin.release()
+    case.running.wait_until(lambda: case.running.status()["hangs_unseen"] is None, "the probe's answer")
+
+
+def check_a_profile_is_written(cases):
+    case = cases["profile"]
+    assert case.is_left_alone(case.began)
+    case.standin.release()
+    case.call.join()
+    assert case.running.complete().status_code == 200
+
+
 def check_the_wall_clock_leaps(cases):
     assert cases["clock"].is_left_alone()
     assert "the wall clock leaps" in cases["clock"].running.stderr
@@ -165,6 +189,8 @@ def test_none_is_restarted(cases):
     check_idle(cases)
     check_asleep(cases)
     check_the_request_is_rejected(cases)
+    check_the_request_waits_for_the_tokenizer(cases)
+    check_a_profile_is_written(cases)
     check_the_wall_clock_leaps(cases)
     check_no_request_while_tokens_flow(cases)
     check_stdout_is_not_read(cases)

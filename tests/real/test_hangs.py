@@ -2,8 +2,10 @@
 
 import contextlib
 import re
+import threading
 import time
 
+import httpx
 import pytest
 
 from tests.support.real import START_TIMEOUT, load, titled
@@ -105,6 +107,43 @@ def test_saturated_without_metrics(real_guard, real, seconds):
     with long_queue(running):
         stays_up(running, seconds)
     assert running.said("a full queue looks like a hang")
+
+
+@contextlib.contextmanager
+def tokenizing(running, clients=100):
+    """Keeps the API server's tokenizer busy with texts of a megabyte. Yields the answers' statuses."""
+    done, statuses = threading.Event(), []
+
+    def ask():
+        while not done.is_set():
+            with contextlib.suppress(httpx.HTTPError):
+                body = {"prompt": "Once upon a time " * 60_000}
+                answer = httpx.post(f"{running.url}/tokenize", json=body, trust_env=False, timeout=600, verify=False)
+                statuses.append(answer.status_code)
+            done.wait(0.1)
+
+    for _ in range(clients):
+        threading.Thread(target=ask, daemon=True).start()
+    try:
+        yield statuses
+    finally:
+        done.set()
+
+
+def test_a_busy_tokenizer_is_no_hang_and_hides_none(real_guard, real):
+    running = serve(real_guard, real, real.smol, options=("--hang-timeout", "10"))
+    with tokenizing(running) as statuses:
+        running.wait_until(lambda: 200 in statuses, "a tokenized text", 120)
+        stays_up(running, 40)
+        assert len(statuses) < 400, "each request waits for longer than the timeout"
+        freeze(running, "EngineCore", 1)
+
+
+@pytest.mark.thorough
+def test_a_launch_without_a_tokenizer_is_probed(real_guard, real):
+    running = serve(real_guard, real, real.gpt2, "--tokens-only", options=("--hang-timeout", "10"))
+    running.wait_until(lambda: one_token_requests(running), "the request")
+    assert running.status()["hangs_unseen"] is None
 
 
 @pytest.mark.thorough

@@ -7,12 +7,21 @@ rejects       the status that every completion gets
 chatter       that many bytes of log for each token, written while the engine waits, as vLLM's logger does
 dp            that many engines; the last has a request and is frozen, while the first works
 start         what it does instead of serving, until `release()`: "downloads" or "logs"
+metrics       "slow" or "fails"
+tokenizer     until `release()`, requests wait for it at "/tokenize", or "everywhere"
+checkpoint    it comes up prepared for a checkpoint
+second_port   a second rank, on the next port, loads until `release()`, and is then frozen
+
+`POST /freeze` freezes the engine without stopping its process. `POST /stop_profile` does so until `release()`.
 """
 
 import os
+import socketserver
+import threading
 import time
+import types
 
-from tests.standin.server import say, sleep_for_ever
+from tests.standin.server import Request, say, sleep_for_ever
 
 
 def setup(server):
@@ -29,6 +38,65 @@ def setup(server):
         chatter(server, step["chatter"])
     if "dp" in step:
         data_parallel(server, step["dp"])
+    if "metrics" in step:
+        break_metrics(server, step["metrics"])
+    if "tokenizer" in step:
+        busy_tokenizer(server, step["tokenizer"])
+    if "checkpoint" in step:
+        checkpoint(server)
+    if "second_port" in step:
+        threading.Thread(target=second_rank, args=(server,), daemon=True).start()
+    routes["POST", "/freeze"] = lambda request: request.reply(200, {"frozen": server.lock.acquire()})
+    routes["POST", "/stop_profile"] = lambda request: stop_profile(server, request)
+
+
+def wait_for_release(server):
+    while not (server.home / "released").exists():
+        time.sleep(0.02)
+
+
+def break_metrics(server, how):
+    def metrics(request):
+        if how == "fails":
+            return request.reply(500)
+        time.sleep(3)
+        return server.metrics(request)
+
+    server.routes["GET", "/metrics"] = metrics
+
+
+def busy_tokenizer(server, where):
+    def queued(answer):
+        return lambda request: (wait_for_release(server), answer(request))
+
+    server.routes["POST", "/tokenize"] = queued(lambda request: request.reply(200, {"tokens": [1]}))
+    if where == "everywhere":
+        server.routes["POST", "/v1/completions"] = queued(server.complete)
+
+
+def stop_profile(server, request):
+    say(["INFO 06-03 09:15:41 [api_router.py:31] Stopping profiler..."])
+    with server.lock:
+        wait_for_release(server)
+    say(["INFO 06-03 09:15:41 [api_router.py:33] Profiler stopped."])
+    request.reply(200)
+
+
+def checkpoint(server):
+    state = {"state": "prepared"}
+    server.routes["GET", "/checkpoint/status"] = lambda request: request.reply(200, state)
+    server.routes["POST", "/checkpoint/restore"] = lambda request: request.reply(
+        200, state.update(state="running") or ""
+    )
+
+
+def second_rank(server):
+    routes = {**server.routes, ("POST", "/v1/completions"): lambda request: sleep_for_ever()}
+    routes["GET", "/metrics"] = lambda request: request.reply(200, "vllm:generation_tokens_total 0\n")
+    wait_for_release(server)
+    listener = socketserver.ThreadingTCPServer(("127.0.0.1", int(server.arg("--port")) + 1), Request)
+    listener.standin, listener.daemon_threads = types.SimpleNamespace(routes=routes, arg=server.arg), True
+    listener.serve_forever()
 
 
 def start(server, how):
