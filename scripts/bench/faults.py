@@ -1,19 +1,17 @@
-"""How long each fault keeps clients from an answer, under each supervisor."""
+"""One trial of each fault: how long it keeps clients from an answer."""
 
 import contextlib
 import signal
-import sys
 import tempfile
 from pathlib import Path
 
 import psutil
 
-from scripts.bench.server import FULL, PEER, PLAIN, Load, Server, born, now, until
+from scripts.bench.server import PEER, Load, Server, born, gpt2_words, now, until
 from tests.standin.endings import GPU_OOM
 from tests.standin.install import StandIn
 from tests.support import is_running
 
-ARMS = (PEER, PLAIN, FULL)
 IN_FLIGHT = 0.5  # an answer this soon after the fault was already on its way
 # How long a supervisor is given before it counts as not recovering: well beyond the slowest that does.
 TIMEOUT = {"engine frozen": 70, "hopeless": 30, "stand-in": 30}
@@ -49,23 +47,23 @@ def strike(server, fault):
     return trial
 
 
-def hopeless(arm, real):
+def hopeless(arm):
     """No supervisor can help. The measure is how soon it says so, and how many launches that takes."""
-    words = [real.gpt2, *real.ARGS, "--no-enable-chunked-prefill", "--max-num-batched-tokens", 512]
-    server = Server(arm, real, words)
+    words = gpt2_words("--no-enable-chunked-prefill", "--max-num-batched-tokens", 512)
+    server = Server(arm, words)
     ended = until(lambda: server.process.poll() is not None and now(), TIMEOUT["hopeless"])
     launches = sum(" spawned: " in line or "vguard: cause:" in line for _, line in server.lines)
     server.close()
     return {"verdict": ended - server.began if ended else None, "launches": launches}
 
 
-def repeating_crash(arm, real):
+def repeating_crash(arm):
     """On the stand-in: every request ends in an out-of-memory, until utilization is lowered twice."""
     with tempfile.TemporaryDirectory(prefix="vguard-bench-") as folder:
         standin = StandIn(Path(folder))
         standin.script({"when": "float(arg('--gpu-memory-utilization')) > 0.87", "crash": GPU_OOM})
         words = ["m", "--gpu-memory-utilization", 0.95]
-        server = Server(arm, real, words, standin.executable).wait_until_ready()
+        server = Server(arm, words, standin.executable).wait_until_ready()
         load, at = Load(server.url, timeout=TIMEOUT["stand-in"]), now()
         back = until(lambda: load.first_answer(at), TIMEOUT["stand-in"])
         current = {standin.starts[-1]["pid"], *standin.starts[-1]["children"]}
@@ -75,41 +73,3 @@ def repeating_crash(arm, real):
         server.close()
         standin.clean_up()
     return trial
-
-
-def measure(real, trials):
-    results = {}
-
-    def note(fault, arm, trial):
-        results.setdefault(fault, {}).setdefault(arm, []).append(trial)
-        print(fault, "|", arm, "|", trial, file=sys.stderr, flush=True)
-
-    # Idle single-process servers use next to no CPU, so these take turns, and drift hits all alike.
-    servers = []
-    try:
-        for arm in ARMS:
-            servers.append(Server(arm, real, [real.gpt2, *real.ARGS]))
-            servers[-1].wait_until_ready()
-        for fault, rounds in (
-            ("engine killed", 2 * trials + 1),
-            ("API server killed", trials),
-            ("engine frozen", trials),
-        ):
-            for _ in range(rounds):
-                for server in servers:
-                    note(fault, server.arm, strike(server, fault))
-    finally:
-        for server in servers:
-            server.close()
-    # Idle workers do use it, so here each turn has a new server.
-    for arm in ARMS * trials:
-        server = Server(arm, real, [real.gpt2, *real.ARGS, "-tp", 2])
-        try:
-            note("worker killed", arm, strike(server.wait_until_ready(), "worker killed"))
-        finally:
-            server.close()
-    for arm in ARMS:
-        for _ in range(trials):
-            note("hopeless", arm, hopeless(arm, real))
-            note("stand-in", arm, repeating_crash(arm, real))
-    return results

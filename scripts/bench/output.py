@@ -1,46 +1,65 @@
-"""How quickly output passes through, for logs that are easy and hard to scan."""
+"""How quickly output passes through, and whether all of it is scanned.
 
+The scanner skips what it cannot keep up with, so a flood says nothing about it. It is tried apart, at a fixed rate.
+"""
+
+import math
 import subprocess
-from random import Random
+import sys
+import tempfile
+from pathlib import Path
 
-from scripts.bench.server import now
-from tests.diagnosis.logs import ANSWERED, API, as_bytes, logged, stats, traceback, traffic
+from scripts.bench import logs, writer
+from scripts.bench.effort import Effort
+from scripts.bench.tables import LEAST_LOG_SPEED, Figures, column, ratio, spread, table
 from tests.support.guard import VGUARD
 
-SIZE = 10**9
+TRIALS = 2
+PACED_SECONDS = 3  # the backlog then hides a shortfall of 7% at most
+NOT_ALL_SCANNED = "read for diagnosis"  # in vguard's warnings of skipped output and of a fault in the scanner
 
 
-def logs():
-    chance = Random(1)
-    words = ["".join(chance.choices("ghijklmnopqrstuvwxyz", k=chance.randint(2, 9))) for _ in range(5000)]
-    rejected = traceback("ValueError: This model's maximum context length is 4096.", *["serving_chat.py:create"] * 4)
-    return {
-        "Access log and throughput lines": as_bytes([*[f"({API}) {ANSWERED}"] * 20, *stats()]),
-        "With request logging": as_bytes(traffic(20_000)),
-        "Only tracebacks": as_bytes(logged(API, "ERROR", *rejected, source="serving_chat.py:200")),
-        "Prose, with no two lines alike": as_bytes(" ".join(chance.choices(words, k=15)) for _ in range(50_000)),
-        "Random bytes": chance.randbytes(5 * 10**6),
-    }
+def write_through(reader: list[str], folder: Path, sample: bytes, megabytes: float, rate: float) -> tuple[float, str]:
+    """The MB/s that a writer reaches under `reader`, and what `reader` said."""
+    log, result = folder / "log", folder / "result"
+    log.write_bytes(sample)
+    result.unlink(missing_ok=True)
+    words = map(str, (*reader, sys.executable, writer.__file__, log, logs.repeats(sample, megabytes), rate, result))
+    ran = subprocess.run(list(words), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    if not result.exists():  # the status does not tell: to vguard, any exit is a failure
+        raise SystemExit(f"The log was not written to its end:\n{ran.stderr}")
+    return float(result.read_text()), ran.stderr
 
 
-def run(command):
-    """The seconds that it takes, and what it said."""
-    began = now()
-    ran = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    if ran.returncode and b"vLLM exited with status 0" not in ran.stderr:  # to vguard, any exit is a failure
-        raise SystemExit(ran.stderr.decode())
-    return now() - began, ran.stderr
+def trial(folder: Path, sample: bytes, megabytes: float) -> Figures:
+    guard = [VGUARD, "--state-dir", str(folder), "--max-restarts", "0", "--log-level", "info", "run", "--"]
+    speed, _ = write_through(guard, folder, sample, megabytes, math.inf)
+    pipe, _ = write_through(["sh", "-c", '"$@" | cat', "sh"], folder, sample, megabytes, math.inf)
+    paced, said = write_through(guard, folder, sample, LEAST_LOG_SPEED * PACED_SECONDS, LEAST_LOG_SPEED)
+    # Keeping up by holding the writer back does not count.
+    return {"speed": speed, "pipe": pipe, "scanned": NOT_ALL_SCANNED not in said and paced > 0.97 * LEAST_LOG_SPEED}
 
 
-def measure(folder, trials):
-    path, results = folder / "log", {}
-    guard = [VGUARD, "--state-dir", folder, "--max-restarts", "0", "run", "--", "cat", path]
-    for name, sample in logs().items():
-        size = path.write_bytes(sample * (SIZE // len(sample))) / 1e6
-        for _ in range(trials):
-            seconds, said = run(guard)
-            pipe = size / run(["sh", "-c", 'cat "$0" | cat', path])[0]
-            trial = {"speed": size / seconds, "pipe": pipe, "scanned": b"only passed on" not in said}
-            results.setdefault(name, []).append(trial)
-    path.unlink()
-    return results
+def measure(effort: Effort) -> Figures:
+    with tempfile.TemporaryDirectory(prefix="vguard-bench-") as folder:
+        return {
+            name: [trial(Path(folder), sample, effort.megabytes) for _ in range(effort.trials)]
+            for name, sample in (logs.ordinary() | logs.extreme()).items()
+        }
+
+
+def outputs(figures: Figures) -> str:
+    rows = [
+        (
+            name,
+            spread(column(trials, "speed"), 0),
+            f"{ratio(trials, 'speed', 'pipe'):.2f}",
+            f"{sum(column(trials, 'scanned'))} of {len(trials)}",
+        )
+        for name, trials in figures.items()
+    ]
+    scanned = f"Trials in which all was scanned at {LEAST_LOG_SPEED} MB/s"
+    return table(("Log", "MB/s passed through", "Share of a plain pipe's speed", scanned), *rows)
+
+
+TABLES = {"outputs": outputs}

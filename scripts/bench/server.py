@@ -7,15 +7,20 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import httpx
 import psutil
 
+from scripts.bench.effort import real_vllm
+from tests.nvml import Driver, build_library
 from tests.support import free_port, is_running
 from tests.support.guard import VGUARD
 from vguard.host import procfs
 
 PEER, PLAIN, FULL = "standard-supervisor", "vguard", "vguard --standby --shield"
+ARMS = (PEER, PLAIN, FULL)
 START_LIMIT = 300
 
 
@@ -45,8 +50,8 @@ def until(condition, limit):
 
 
 class Server:
-    def __init__(self, arm, real, words, vllm=None, env=None):
-        self.arm, self.port = arm, free_port()
+    def __init__(self, arm, words, vllm=None, env=None):
+        self.arm, self.port, real = arm, free_port(), real_vllm()
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory(prefix="vguard-bench-")
         folder, self.vllm = self._folder.name, str(vllm or real.executable)
@@ -68,6 +73,12 @@ class Server:
         self.process = subprocess.Popen([*command, *serve], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         threading.Thread(target=self._read, daemon=True).start()
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
     def _read(self):
         for line in self.process.stdout:
             if line.startswith(b"vguard:") or b" spawned: " in line:
@@ -83,6 +94,11 @@ class Server:
             self.known.update(found)
             return found
         return []
+
+    def own_processes(self):
+        """The supervisor and its helpers. vLLM is a grandchild of vguard, and of the peer too."""
+        top = psutil.Process(self.process.pid)
+        return [top, *top.children()]
 
     def find(self, title):
         """`EngineCore`, `Worker_TP1`, or `api` for the engine's parent."""
@@ -117,6 +133,23 @@ class Server:
                 process.kill()
         self.process.wait()
         self._folder.cleanup()
+
+
+def gpt2_words(*more: object) -> list[object]:
+    real = real_vllm()
+    return [real.gpt2, *real.ARGS, *more]
+
+
+@contextlib.contextmanager
+def guarded_vllm() -> Iterator[Server]:
+    """Serving under plain vguard. A stub driver with 8 GPUs gives vguard its NVML reader too."""
+    with tempfile.TemporaryDirectory(prefix="vguard-bench-") as folder:
+        driver = Driver(build_library(Path(folder)), Path(folder, "nvml.state"))
+        driver.add(count=8)
+        with Server(PLAIN, gpt2_words(), env=driver.env) as server:
+            server.wait_until_ready()
+            until(lambda: server.said("vguard: serving"), 10)
+            yield server
 
 
 class Load:
