@@ -275,6 +275,7 @@ def _check_rule_ids(given: frozenset[str], known: list[str]) -> None:
 
 
 def _from_file(path: str) -> Iterator[_Given]:
+    # Imported here to save `check` and the launch about 30 ms when there is no settings file.
     from vguard.yamlfile import YamlError, read_yaml
 
     try:

@@ -10,11 +10,13 @@ import click
 
 from vguard import __version__
 from vguard.cli.options import settings_from, with_options
+from vguard.cli.passthrough import command_for
+from vguard.cli.prepare import vllm_version_text
 from vguard.core.exits import Refusal
 from vguard.core.text import printable
 from vguard.report.console import log_to
 
-# Each is a module of this package, imported only when it is asked for.
+# Each is a module of this package, imported only when it is asked for, so that `check` loads no part of the supervisor.
 COMMANDS = ("serve", "run", "check", "explain", "status", "incidents", "restart", "reset")
 
 
@@ -28,8 +30,6 @@ class Commands(click.Group):
             return command
         if cmd_name.startswith("-"):
             return None
-        from vguard.cli.passthrough import command_for
-
         return command_for(cmd_name)
 
 
@@ -50,8 +50,6 @@ def vguard(ctx: click.Context, /, show_version: bool, **flags: Any) -> None:
     ctx.obj = settings_from(flags, os.environ)
     log_to(lambda line: click.echo(line, err=True, nl=False), ctx.obj.log_level)
     if show_version:
-        from vguard.cli.prepare import vllm_version_text
-
         click.echo(f"vguard {__version__}\n{printable(vllm_version_text(ctx.obj))}")
         ctx.exit()
     if ctx.invoked_subcommand is None:

@@ -39,7 +39,7 @@ def table(rows: Sequence[Sequence[str]], *, align: Sequence[str] | None = None, 
     """The table's lines. `align` has "left" or "right" for each column. In Markdown, the first row is the header."""
     if not rows:
         return []
-    from tabulate import tabulate  # slow to import, and `check` needs it only for its text on a host with GPUs
+    from tabulate import tabulate  # saves `check` about 40 ms when it prints no table
 
     text = tabulate(
         [[printable(cell) for cell in row] for row in rows],

@@ -19,6 +19,7 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
         become_vllm(settings, ["serve", *words])
     take_signals()
     gc.disable()  # imports make no garbage, and vLLM waits for them
+    # Imported last: it takes about 0.3 s, which --mode off is spared, and in which a signal must not be lost.
     from vguard.supervisor.startup import supervise
 
     supervise(settings, lambda: prepare_serve(settings, words, need_vllm=True))

@@ -66,7 +66,7 @@ class Engine:
     @cached_property
     def clients(self) -> "dict[int, httpx.AsyncClient]":
         """One for each of its HTTP servers, by port."""
-        from vguard.engine.probes.health import client_for
+        from vguard.engine.probes.health import client_for  # loading httpx would delay the launch by 0.1 s
 
         first = self.endpoint.port
         ports = range(first, first + self.endpoint.port_count)

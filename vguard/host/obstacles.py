@@ -154,7 +154,7 @@ def _has_connections(port: int) -> bool:
 
 
 def _holder(port: int) -> str:
-    import psutil
+    import psutil  # saves `check` about 20 ms when the port is free
 
     try:
         for connection in psutil.net_connections("tcp"):

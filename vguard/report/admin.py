@@ -40,7 +40,8 @@ class AdminServer(Reporter):
 
     async def start(self) -> None:
         try:
-            # Imported only now: a broken package must cost the admin port, and not vLLM's start.
+            # Imported only now: a launch without --admin is spared 0.3 s, and a broken package must cost the admin
+            # port, not vLLM's start. The methods below import what has been loaded here.
             import aiohttp.web  # noqa: F401
 
             import vguard.report.metrics  # noqa: F401

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
 from vguard.core.failure import Diagnosis, HostEvidence, LoggedFigures
+from vguard.diagnosis.host_evidence import undiagnosed
+from vguard.diagnosis.scanner import LogScanner
 from vguard.engine.output.backlog import Backlog, Call, OutputPiece
 from vguard.engine.output.long_calls import LongCalls
 from vguard.releases.long_work import LoggedCall
@@ -27,9 +29,6 @@ class LiveLog:
     """
 
     def __init__(self, logged_calls: Sequence[LoggedCall] = ()) -> None:
-        # Imported here, after vLLM has been spawned, so that the launch does not wait for the patterns to compile.
-        from vguard.diagnosis.scanner import LogScanner
-
         self._scanner = LogScanner(one_start=True)
         self._warned: set[str] = set()
         self.long_calls = LongCalls(logged_calls)
@@ -83,8 +82,6 @@ class LiveLog:
 
     def diagnose(self, host: HostEvidence, *, ended: bool) -> Diagnosis:
         """Waits for the backlog to be scanned, so call it outside the loop."""
-        from vguard.diagnosis.host_evidence import undiagnosed  # late for the same reason as the scanner
-
         result: Future[Diagnosis] = Future()
 
         def conclude() -> None:

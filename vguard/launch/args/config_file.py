@@ -42,6 +42,7 @@ def read_config(words: Sequence[str], version: Version, *, serve: bool) -> Confi
     if path.rpartition(".")[2] not in ("yaml", "yml"):
         return config.fault(f"vLLM will not read {path}", "End its name in .yaml or .yml, in lower case.", certain=True)
 
+    # Imported here to save `check` and the launch about 30 ms when there is no --config.
     from vguard.yamlfile import YamlBeyondLimits, YamlError, read_yaml
 
     try:
