@@ -16,6 +16,7 @@ SECRETS = {
     for source in (
         *("flag", "overridden flag", "abbreviated flag", "json flag", "dotted flag", "url in flag", "query in flag"),
         *("variable", "token variable", "s3 variable", "url in variable", "config", "json in config"),
+        *("pwd in json", "odd url", "numbered variable"),
         *("webhook user", "webhook path", "echo only"),
     )
 }
@@ -33,7 +34,10 @@ def planted(tmp_path):
     args += ["--additional-config.auth_token", SECRETS["dotted flag"]]
     args += ["--otlp-traces-endpoint", f"https://ops:{SECRETS['url in flag']}@{nobody}/traces"]
     args += ["--tokenizer", f"https://{nobody}/tokenizer?token={SECRETS['query in flag']}"]
+    args += ["--additional-config.redis", json.dumps({"pwd": SECRETS["pwd in json"]})]
     env = {
+        "CACHE": f"redis://default:a/{SECRETS['odd url']}+q@{nobody}",
+        "OPENAI_API_KEY_2": SECRETS["numbered variable"],
         "VLLM_API_KEY": SECRETS["variable"],
         "HF_TOKEN": SECRETS["token variable"],
         "S3_SECRET_ACCESS_KEY": SECRETS["s3 variable"],

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from vguard.core.documents import SCHEMA, Document, plain
 from vguard.core.history import History
@@ -116,11 +116,19 @@ def look(folder: Path) -> Instance:
     if saved is None:
         running = lock.is_held(folder)
         return _instance(folder, running, blank_document(folder.name, "starting" if running else "stopped", trouble))
+    saved["degraded"] = {name: _masked(change) for name, change in saved["degraded"].items()}
     if saved["state"] in ("stopped", "failed"):
         return _instance(folder, False, saved)
     reason = f"vguard ended while {saved['state']} and did not say why: it was killed, or its host went down"
     saved.update(state="failed", reason=reason, stage=None, serving_since=None, vllm_pid=None, gpus=[])
     return _instance(folder, False, saved)
+
+
+def _masked(change: Document) -> Document:
+    """An earlier vguard left some secrets in a JSON flag that it had changed."""
+    from vguard.launch.secrets import Scrubber  # slow to import, and not needed for an instance that runs
+
+    return cast(Document, Scrubber(None).value(change))
 
 
 def blank_document(name: str, state: PublicState, reason: str) -> Document:

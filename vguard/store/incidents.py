@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vguard.core.documents import incident_document
 from vguard.core.status import Incident
+from vguard.launch.secrets import Scrubber
 from vguard.store import codec, files, paths
 
 KEPT = 100
@@ -30,11 +31,12 @@ def save(folder: Path, incident: Incident) -> None:
 def load(folder: Path, count: int, skipped: Callable[[Path, str], None]) -> list[Incident]:
     """The last `count` that can be read, oldest first. Raises OSError if the records cannot be listed."""
     found: list[Incident] = []
+    scrub = Scrubber(None)  # an earlier vguard masked less
     for path in reversed(_paths(folder / paths.INCIDENTS)):
         if len(found) >= count:
             break
         try:
-            found.append(codec.build(Incident, codec.parse(files.read(path))))
+            found.append(scrub.incident(codec.build(Incident, codec.parse(files.read(path)))))
         except FileNotFoundError:
             continue  # dropped for a newer one since the listing
         except (OSError, codec.UnreadableFile) as error:

@@ -15,10 +15,10 @@ from vguard import __version__
 from vguard.aio import in_thread
 from vguard.core.gpu import Gpu
 from vguard.core.history import History
-from vguard.core.launch import Change, Launch, Value
+from vguard.core.launch import Change, Launch
 from vguard.core.status import Incident, Notice, Status
 from vguard.core.text import duration
-from vguard.launch.secrets import masked_command
+from vguard.launch.secrets import Scrubber, masked_command
 from vguard.policy.events import RecordIncident
 from vguard.policy.state import MachineState, RunState
 from vguard.report.console import incident_lines
@@ -43,7 +43,7 @@ class Journal:
         name: str,
         store: InstanceStore,
         reporters: Sequence[Reporter],
-        scrub: Callable[[str], str],
+        scrub: Scrubber,
     ) -> None:
         self.store = store
         self._reporters, self._scrub = reporters, scrub
@@ -97,23 +97,24 @@ class Journal:
         return key
 
     def record(self, record: RecordIncident, at: float, gpus: tuple[Gpu, ...], details: tuple[str, ...]) -> None:
-        diagnosis, scrub = record.diagnosis, self._scrub
+        diagnosis = record.diagnosis
         incident = Incident(
             id=record.incident_id,
             time=at,
             cause=diagnosis.cause,
             phase=diagnosis.phase,
-            summary=scrub(diagnosis.summary),
-            action=scrub(record.action),
-            advice=scrub(diagnosis.advice),
-            evidence=tuple(replace(evidence, text=scrub(evidence.text)) for evidence in diagnosis.evidence),
-            details=tuple(map(scrub, details)),
-            changes=self.masked(record.steps),
+            summary=diagnosis.summary,
+            action=record.action,
+            advice=diagnosis.advice,
+            evidence=diagnosis.evidence,
+            details=details,
+            changes=tuple(record.steps),
             gpus=gpus,
             vllm_version=self._status.vllm_version,
             vguard_version=__version__,
-            command=scrub(masked_command(_as_typed(record.launch))),
+            command=masked_command(_as_typed(record.launch)),
         )
+        incident = self._scrub.incident(incident)
         self._restart_cause = incident.cause.value
         self._open.append(incident.id)
         self._keep(incident)
@@ -163,15 +164,7 @@ class Journal:
             self._notify(Notice("give_up", f"gave up with status {state.outcome}: {self._status.reason}", last))
 
     def masked(self, changes: Sequence[Change]) -> tuple[Change, ...]:
-        mask = self._mask
-        return tuple(Change(one.name, mask(one.old), mask(one.new), self._scrub(one.reason)) for one in changes)
-
-    def _mask(self, value: Value) -> Value:
-        if isinstance(value, dict):
-            return {key: self._mask(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._mask(item) for item in value]
-        return self._scrub(value) if isinstance(value, str) else value
+        return tuple(map(self._scrub.change, changes))
 
     def _end_outage(self) -> Notice | None:
         ended = [self._incidents[key] for key in self._open]
