@@ -1,12 +1,15 @@
 """`vguard --shield serve`, end to end on the stand-in."""
 
+import asyncio
 import contextlib
 import json
 import os
+import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import aiohttp
 import httpx
 import openai
 import psutil
@@ -164,6 +167,47 @@ def test_a_shield_that_cannot_start_hands_the_port_to_vllm(guard, standin, tmp_p
     running.wait_until_serving()
     assert running.said("running without the shield: ImportError: built for another Python")
     assert running.complete().status_code == 200
+
+
+def open_files(soft, hard):
+    return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))}
+
+
+def streams_served(running, count):
+    """Of this many, whose clients all connect at once."""
+
+    async def stream(session, number):
+        body = {"prompt": f"number {number}", "max_tokens": 4, "stream": True}
+        async with session.post(f"{running.url}/v1/completions", json=body) as answer:
+            return (await answer.read()).count(b"text_completion") == 4
+
+    async def together():
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            return sum(await asyncio.gather(*(stream(session, number) for number in range(count))))
+
+    return asyncio.run(together())
+
+
+def test_more_clients_than_descriptors_are_all_served(guard, standin):
+    standin.script(TALKER)
+    running = guard.serve(options=SHIELD, **open_files(128, 128))
+    running.wait_until_serving()
+    assert streams_served(running, 200) == 200
+    assert set(running.status()["shield"].values()) == {0}
+
+
+def test_the_relay_is_not_bound_by_the_soft_limit_and_vllm_keeps_it(guard, standin):
+    standin.script({**TALKER, "meet": 50})
+    running = guard.serve(options=SHIELD, **open_files(96, 512))
+    running.wait_until_serving()
+    for number in range(1, MAX_FAILURES + 1):
+        proxy_of(running).kill()
+        running.wait_for_line("(its process ended)", number)
+    assert streams_served(running, 300) == 300
+    assert running.stderr.splitlines() == running.lines
+    guard.run("restart")
+    standin.wait_for_start(2)
+    assert [start["open_files"] for start in standin.starts] == [96, 96]
 
 
 def test_a_shield_that_keeps_failing_is_no_outage_even_with_tls(guard, standin, tmp_path):

@@ -45,6 +45,13 @@ def test_memory_that_the_driver_withholds_is_absent_and_not_zero():
     assert not [key for key in samples(EVENTFUL) if "GPU-bb" in key]
 
 
+def test_lost_streams_have_a_counter_of_their_own():
+    found = samples(replace(EVENTFUL, shield={"held": 0, "streams_lost": 3}))
+    assert [(key, value) for key, value in found.items() if "lost" in str(key)] == [
+        (("vguard_shield_streams_lost_total",), 3)
+    ]
+
+
 def test_a_blind_spot_shows():
     assert samples(replace(EVENTFUL, hangs_unseen="headless"))["vguard_hangs_unseen",] == 1
 

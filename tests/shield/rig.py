@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import socket
 import time
 
 import aiohttp
@@ -61,7 +62,7 @@ class Rig:
     def __init__(self, shield, address, url, session, said):
         self.shield, self.url, self.session, self.said = shield, url, session, said
         self.handler, self.health, self.paths, self.probes = talk, 200, [], 0
-        self._address, self._server, self._listener = address, None, None
+        self.address, self._server, self._listener = address, None, None
 
     async def _handle(self, request):
         if request.path == "/health":
@@ -70,11 +71,16 @@ class Rig:
         self.paths.append(request.path)
         return await self.handler(request.clone(client_max_size=2**30))
 
+    async def accept_on(self, bound):
+        self._server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
+        self._listener = await asyncio.get_running_loop().create_unix_server(self._server, sock=bound, backlog=2048)
+
     async def up(self, handler=talk):
         self.handler, self.health = handler, 200
-        self._server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
-        remove([self._address])
-        self._listener = await asyncio.get_running_loop().create_unix_server(self._server, self._address, backlog=2048)
+        remove([self.address])
+        bound = socket.socket(socket.AF_UNIX)
+        bound.bind(self.address)
+        await self.accept_on(bound)
         self.shield.up(ServerTraits())
         await self.until_health(200)
 

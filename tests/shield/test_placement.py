@@ -5,7 +5,7 @@ from vguard.launch.edit import command_line, environment
 from vguard.launch.endpoint import endpoint
 from vguard.launch.read import read_command, read_serve
 from vguard.shield import placement
-from vguard.shield.config import ServerTraits, TlsConfig
+from vguard.shield.config import CorsConfig, ServerTraits, TlsConfig
 
 
 def launch(*words, version="0.35.0", **env):
@@ -67,19 +67,44 @@ def test_a_vllm_that_may_lack_uds_goes_to_a_loopback_port(version):
 )
 def test_the_guarded_routes_follow_the_version(version, guarded):
     given = launch(version=version, VLLM_API_KEY="k")
-    config = placement.config_for(given, endpoint(given), ())
+    config = placement.config_for(given, endpoint(given), (), 2**40)
     assert (config.guarded, config.api_keys) == (guarded, ("k",))
+
+
+@pytest.mark.parametrize(
+    ("given", "cors"),
+    [
+        (launch(version="0.31.0"), CorsConfig(("*",))),
+        (launch(version="0.32.0"), CorsConfig()),
+        (launch("--allowed-origins", "[]", version="0.9.0"), CorsConfig()),
+        (launch("--allowed-origins", '["https://a"]', "--allow-credentials"), CorsConfig(("https://a",), True)),
+    ],
+)
+def test_the_cors_settings_are_vllms(given, cors):
+    assert placement.config_for(given, endpoint(given), (), 2**40).cors == cors
+
+
+@pytest.mark.parametrize(("gib", "connections", "kept_mib"), [(1, 1024, 64), (4, 2048, 256), (512, 8192, 256)])
+def test_little_memory_lowers_the_limits(gib, connections, kept_mib):
+    limits = placement.config_for(launch(), endpoint(launch()), (), gib * 2**30).limits
+    assert (limits.connections, limits.kept_bytes) == (connections, kept_mib * 2**20)
 
 
 @pytest.mark.parametrize(
     ("given", "file", "traits"),
     [
         (launch(), {"repetition_penalty": 1.05}, ServerTraits()),
-        (launch(version="0.10.1"), {}, ServerTraits(token_ids=False)),
+        (launch(version="0.10.1"), {}, ServerTraits(token_ids=False, null_is_unlimited=True)),
+        (launch(version="0.23.0"), {}, ServerTraits(null_is_unlimited=True)),
+        (launch(version="0.24.0"), {}, ServerTraits()),
         (launch("--middleware", "a.b"), {}, ServerTraits(token_ids=False)),
         (launch("--reasoning-parser", "qwen3"), {}, ServerTraits(reasoning_parser=True)),
         (launch(), {"presence_penalty": 1.5, "max_new_tokens": 9}, ServerTraits(penalties=True, default_max_tokens=9)),
-        (launch(version="0.15.1"), {"max_new_tokens": 9}, ServerTraits(default_max_tokens=9, max_tokens_cap=9)),
+        (
+            launch(version="0.15.1"),
+            {"max_new_tokens": 9},
+            ServerTraits(null_is_unlimited=True, default_max_tokens=9, max_tokens_cap=9),
+        ),
         (
             launch("--generation-config", "/g"),
             {"max_new_tokens": 9},

@@ -5,6 +5,7 @@ import importlib
 import json
 import mmap
 import os
+import resource
 import signal
 import socket
 import socketserver
@@ -101,8 +102,11 @@ class Server:
                 "pid": os.getpid(),
                 "children": self.children,
                 "shm_files": self.shm_files,
+                "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
             },
         )
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # as vLLM does
         if unknown := [word for word in self.words if word.startswith("--bogus")]:
             usage = [
                 "usage: vllm [-h] [-v] {chat,complete,serve} ...",

@@ -3,6 +3,7 @@
 pause_after  no answer gets past this many events, so a test can cut them all at a known place
 poison       an ending, played when a prompt holds "POISON"
 crowd        no request is answered, and no poison acts, until this many have arrived
+meet         requests are answered in groups of this many
 """
 
 import json
@@ -15,7 +16,7 @@ DEAD = {"error": {"message": "The server had an error while processing your requ
 
 
 def setup(server):
-    crowd = threading.Barrier(server.step.get("crowd", 1))
+    crowd = threading.Barrier(server.step.get("crowd") or server.step.get("meet", 1))
     pause_after = server.step.get("pause_after")
 
     def complete(request):

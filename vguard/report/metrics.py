@@ -76,5 +76,11 @@ def _shield(status: Status) -> Iterator[Metric]:
             "vguard_shield_requests_total", "Requests that the shield stepped in for.", labels=["action"]
         )
         for action, count in status.shield.items():
-            requests.add_metric([action], count)
+            if action != "streams_lost":
+                requests.add_metric([action], count)
         yield requests
+        yield CounterMetricFamily(
+            "vguard_shield_streams_lost_total",
+            "Streams that were cut, and that the shield could not continue.",
+            status.shield.get("streams_lost", 0),
+        )

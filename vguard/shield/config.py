@@ -4,20 +4,24 @@ from dataclasses import dataclass
 
 from vguard.releases import routes
 
-COUNTS = ("held", "replayed", "continued", "quarantined")
+COUNTS = ("held", "replayed", "continued", "quarantined", "streams_lost")
 
 
 @dataclass(frozen=True)
 class ShieldLimits:
     """Not options: docs/shield.md states them, and only tests pass others."""
 
+    connections: int = 8192  # of clients. `capacity` lowers this, `forwarded` and `kept_bytes` to fit the host
+    forwarded: int = 8192  # requests that are with vLLM at one time, apart from probes
     hold_count: int = 1000
     hold_seconds: float = 600.0  # of one request, over all its waits
     kept_bytes: int = 256 * 2**20  # of all requests, held or in flight
     body_bytes: int = 32 * 2**20
     sends: int = 8  # of one request
-    stall_seconds: float = 60.0  # for a client that neither sends its body nor reads its answer
+    stall_seconds: float = 60.0  # for a client that does not send its body, or does not read while others wait
+    unread_seconds: float = 600.0  # for one that does not read, otherwise
     idle_seconds: float = 75.0  # above the 60 s of common load balancers, so that they close first
+    crowded_idle_seconds: float = 10.0  # while others wait in the listen queue
     keep_alive_seconds: float = 2.0
     retry_after_seconds: int = 10
     trial_seconds: float = 60.0
@@ -35,6 +39,12 @@ class TlsConfig:
 
 
 @dataclass(frozen=True)
+class CorsConfig:
+    origins: tuple[str, ...] = ()
+    credentials: bool = False
+
+
+@dataclass(frozen=True)
 class ServerTraits:
     """The server's settings that decide whether and how a cut stream can be continued."""
 
@@ -42,6 +52,7 @@ class ServerTraits:
     reasoning_parser: bool = False
     tool_parser: bool = False
     penalties: bool = False  # a default presence or frequency penalty
+    null_is_unlimited: bool = False  # `"max_tokens": null` at /v1/completions
     default_max_tokens: int | None = None
     max_tokens_cap: int | None = None
 
@@ -53,6 +64,7 @@ class ProxyConfig:
     root_path: str = ""
     trusted_proxies: str = "127.0.0.1,::1"
     tls: TlsConfig | None = None
+    cors: CorsConfig = CorsConfig()
     limits: ShieldLimits = ShieldLimits()
     upstream_idle_seconds: float = 2.0  # below vLLM's own keep-alive time
     leftovers: tuple[str, ...] = ()  # socket files and their folders, to remove if the supervisor is killed

@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from vguard.aio import in_thread
 from vguard.checkpoint.json_file import DamagedFile, read_json
 from vguard.checkpoint.location import ModelUnknown, locate, model_name
 from vguard.core.failure import Cause, Diagnosis
 from vguard.core.launch import Launch
+from vguard.host.memory import memory_limit
 from vguard.launch.endpoint import endpoint
 from vguard.settings import Settings
 from vguard.shield import placement
@@ -80,7 +84,8 @@ class ShieldHandle:
         listener = listen(public)
         if public.uds:
             self._leftovers += (os.path.abspath(public.uds),)
-        config = placement.config_for(launch, public, self._leftovers)
+        memory = min(psutil.virtual_memory().total, memory_limit() or sys.maxsize)
+        config = placement.config_for(launch, public, self._leftovers, memory)
         self._shield = ProxyLink(listener, config, self._private.address)
         await self._shield.start()
 

@@ -30,7 +30,7 @@ from vguard.shield.proxy_messages import (
     ProxyWarning,
     RefuseRequests,
 )
-from vguard.shield.relay import start_relay
+from vguard.shield.relay import Relay
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ class ProxyLink:
         """`address` is where vLLM will listen: a socket file, or a port on the loopback interface."""
         self.counts = dict.fromkeys(COUNTS, 0)
         self.failed = False  # the proxy has been given up, and a plain relay passes the requests
+        self._open_streams = 0
         self._listener = listener
         self._config = config
         self._address = address
@@ -59,7 +60,7 @@ class ProxyLink:
         self._verdicts: dict[str, asyncio.Future[Blame | None]] = {}
         self._ready = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-        self._relay: asyncio.AbstractServer | None = None
+        self._relay: Relay | None = None
 
     @property
     def pid(self) -> int | None:
@@ -132,7 +133,8 @@ class ProxyLink:
                 return
             if not self._ready.is_set():
                 raise ShieldUnavailable(reason)
-            now = time.monotonic()
+            self.counts = {**self.counts, "streams_lost": self.counts["streams_lost"] + self._open_streams}
+            self._open_streams, now = 0, time.monotonic()
             failures = [*(at for at in failures if now - at < FAILURE_WINDOW), now]
             if len(failures) >= MAX_FAILURES:
                 break
@@ -140,7 +142,7 @@ class ProxyLink:
         self.failed = True
         log.warning(f"the shield keeps failing ({reason}): from now on, requests pass unshielded")
         try:
-            self._relay = await start_relay(self._listener, self._address, self._config.tls)
+            self._relay = Relay(self._listener, self._address, self._config)
         except OSError as error:
             log.warning(f"vLLM cannot be reached until `vguard restart`: {error}")
 
@@ -193,7 +195,8 @@ class ProxyLink:
                 return "its process ended"
             silent_seconds_left = SILENT_SECONDS
             match REPORTS.decode(line):
-                case ProxyHeartbeat(counts):
+                case ProxyHeartbeat(counts, open_streams):
+                    self._open_streams = open_streams
                     self.counts = {name: earlier[name] + counts[name] for name in COUNTS}
                     self._ready.set()
                 case CrashVerdict(incident, blame, banned):

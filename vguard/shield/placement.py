@@ -6,8 +6,9 @@ from typing import Any
 
 from vguard.core.launch import Change, Endpoint, Launch, Value
 from vguard.launch.edit import can_change
-from vguard.releases import features, routes
-from vguard.shield.config import ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
+from vguard.releases import api_defaults, features, routes
+from vguard.shield.capacity import within_memory
+from vguard.shield.config import CorsConfig, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
 
 _TLS_OFF: dict[str, Value] = {
     "--ssl-keyfile": None,
@@ -85,7 +86,16 @@ def tls_of(launch: Launch) -> TlsConfig | None:
     )
 
 
-def config_for(launch: Launch, public: Endpoint, leftovers: tuple[str, ...]) -> ProxyConfig:
+def cors_of(launch: Launch) -> CorsConfig:
+    origins = launch.get("--allowed-origins")
+    if origins is None:
+        origins = ["*"] if api_defaults.ALLOWS_ANY_ORIGIN.holds_for(launch.version) else []
+    listed = origins if isinstance(origins, list) else [origins]
+    return CorsConfig(tuple(each for each in listed if isinstance(each, str)), bool(launch.get("--allow-credentials")))
+
+
+def config_for(launch: Launch, public: Endpoint, leftovers: tuple[str, ...], memory: int) -> ProxyConfig:
+    """`memory` is what vguard and vLLM may use together."""
     keep_alive = launch.integer("VLLM_HTTP_TIMEOUT_KEEP_ALIVE")
     keep_alive = 5 if keep_alive is None else max(keep_alive, 0)
     return ProxyConfig(
@@ -94,7 +104,8 @@ def config_for(launch: Launch, public: Endpoint, leftovers: tuple[str, ...]) -> 
         root_path=launch.text("--root-path") or "",
         trusted_proxies=launch.env.get("FORWARDED_ALLOW_IPS", ProxyConfig.trusted_proxies),
         tls=tls_of(launch),
-        limits=ShieldLimits(idle_seconds=max(ShieldLimits.idle_seconds, keep_alive)),
+        cors=cors_of(launch),
+        limits=within_memory(ShieldLimits(idle_seconds=max(ShieldLimits.idle_seconds, keep_alive)), memory),
         upstream_idle_seconds=min(ProxyConfig.upstream_idle_seconds, keep_alive / 2),
         leftovers=leftovers,
     )
@@ -116,6 +127,7 @@ def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> ServerTra
         ),
         tool_parser=bool(launch.get("--tool-call-parser")),
         penalties=bool(defaults.get("presence_penalty") or defaults.get("frequency_penalty")),
+        null_is_unlimited=not api_defaults.NULL_MAX_TOKENS_IS_THE_DEFAULT.holds_for(launch.version),
         default_max_tokens=default if isinstance(default, int) else None,
         max_tokens_cap=cap if isinstance(cap, int) else None,
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vguard.messages import MessageCodec
-from vguard.shield.config import Blame, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
+from vguard.shield.config import Blame, CorsConfig, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class EngineCrashed:
 @dataclass(frozen=True)
 class ProxyHeartbeat:
     counts: dict[str, int]  # since this proxy started
+    open_streams: int
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ ORDERS: MessageCodec[ProxyOrder] = MessageCodec(
     RefuseRequests,
     CloseProxy,
     EngineCrashed,
-    nested=(ProxyConfig, ServerTraits, ShieldLimits, TlsConfig),
+    nested=(CorsConfig, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig),
 )
 REPORTS: MessageCodec[ProxyReport] = MessageCodec(
     ProxyHeartbeat, CrashVerdict, ProxyCannotStart, ProxyWarning, nested=(Blame,)

@@ -1,13 +1,16 @@
 """The public socket, which the shield owns, and the private address, where vLLM listens."""
 
+import asyncio
 import contextlib
 import os
 import socket
 import tempfile
 
+from vguard.core.health import DEAD, health_in_error
 from vguard.core.launch import Endpoint
 
 BACKLOG = 4096
+_REDIAL_SECONDS = 0.05
 _MAX_PATH = 100  # a socket's path has room for 108 bytes
 
 
@@ -56,6 +59,40 @@ class PrivateAddress:
     def close(self) -> None:
         if self._reservation:
             self._reservation.close()
+
+
+class Dialer:
+    """Connects to vLLM. While its backlog is full or descriptors are lacking, callers wait in the order they came."""
+
+    def __init__(self, address: str | int) -> None:
+        self.closed = False  # this start of vLLM has ended, and the next may listen at the same address
+        self._address = address
+        self._turn = asyncio.Lock()
+
+    async def connect(self) -> socket.socket:
+        """Raises OSError only if nobody listens."""
+        async with self._turn:
+            while not self.closed:
+                try:
+                    return await self._dial()
+                except OSError as error:
+                    if health_in_error(error) in DEAD:
+                        raise
+                await asyncio.sleep(_REDIAL_SECONDS)
+        raise ConnectionRefusedError
+
+    async def _dial(self) -> socket.socket:
+        made = socket.socket(socket.AF_UNIX if isinstance(self._address, str) else socket.AF_INET)
+        try:
+            made.setblocking(False)
+            if isinstance(self._address, str):
+                made.connect(self._address)  # asyncio would mistake a full backlog for a connection under way
+            else:
+                await asyncio.get_running_loop().sock_connect(made, ("127.0.0.1", self._address))
+        except BaseException:
+            made.close()
+            raise
+        return made
 
 
 def _private_folder() -> str | None:

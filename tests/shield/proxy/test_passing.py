@@ -128,7 +128,7 @@ async def test_clients_that_never_read_or_never_send_are_dropped_in_bounded_memo
             dropped.append(request.path)
             return response
 
-    async with rig(flood, limits=ShieldLimits(stall_seconds=2, idle_seconds=2)) as r:
+    async with rig(flood, limits=ShieldLimits(stall_seconds=2, unread_seconds=2, idle_seconds=2)) as r:
         before = peak_memory(r.shield.pid)
         head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n"
         deaf = [await r.connect(head + b"{}") for _ in range(10)]

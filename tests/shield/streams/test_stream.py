@@ -152,6 +152,15 @@ def test_the_length_limit_is_the_one_that_vllm_applied(chat, fields, traits, tot
     assert read(out).usage[0]["completion_tokens"] == total
 
 
+@pytest.mark.parametrize(("default", "total"), [(None, toy_model.CONTEXT - 2), (30, 30)])
+def test_where_a_null_limit_means_none_the_continuation_is_not_cut_at_sixteen(default, total):
+    traits = ServerTraits(null_is_unlimited=True, default_max_tokens=default)
+    out, _ = carry(request(max_tokens=None), [8], traits=traits)
+    assert read(out).usage[0]["completion_tokens"] == total
+    unnamed = {name: value for name, value in request().items() if name != "max_tokens"}
+    assert read(carry(unnamed, [8], traits=traits)[0]).usage[0]["completion_tokens"] == 16
+
+
 def test_running_usage_keeps_counting_from_the_first_token():
     body = request(stream_options={"include_usage": True, "continuous_usage_stats": True})
     out, _ = carry(body, [9, 9])

@@ -25,7 +25,7 @@ def status_text(instance: Instance, now: float) -> str:
         "Degraded": _changes(status.degraded),
         "Corrected": _changes(status.fixes),
         "GPUs": table([_gpu(gpu) for gpu in status.gpus]) if instance.running else [],
-        "Shield": [printable(", ".join(f"{n} {what}" for what, n in status.shield.items()))] if status.shield else [],
+        "Shield": _shield(status),
         "Hangs": [f"cannot be seen: {printable(status.hangs_unseen)}"] if status.hangs_unseen else [],
         "Incidents": _incidents(status, now),
         "State": [printable(str(instance.folder))],
@@ -72,6 +72,11 @@ def _restarts(status: StatusSummary) -> str:
     causes = ", ".join(f"{count} {cause}" for cause, count in status.restarts_by_cause.items() if count)
     down = f", down {duration(status.outage_seconds)} in all" if status.outage_seconds else ""
     return printable(f"{status.restarts}{f' ({causes})' if causes else ''}{down}")
+
+
+def _shield(status: StatusSummary) -> list[str]:
+    counts = ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in (status.shield or {}).items())
+    return [printable(counts)] if counts else []
 
 
 def _changes(changes: Mapping[str, Mapping[str, Any]]) -> list[str]:

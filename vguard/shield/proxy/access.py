@@ -1,4 +1,4 @@
-"""Checks API keys, and chooses the headers to forward. Both work as in vLLM and uvicorn."""
+"""Checks API keys, and chooses the headers to forward and to answer with. All work as in vLLM and uvicorn."""
 
 import hashlib
 import hmac
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from urllib.parse import unquote
 
-from vguard.shield.config import ProxyConfig
+from vguard.shield.config import CorsConfig, ProxyConfig
 
 Headers = list[tuple[str, str]]
 
@@ -44,6 +44,18 @@ class ApiKeys:
 
 def _hash(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def cors_headers(cors: CorsConfig, origin: str | None) -> dict[str, str]:
+    """What vLLM's CORS middleware adds to an answer. Without these, a browser hides the answer from the page."""
+    if origin is None:
+        return {}
+    headers = {"Access-Control-Allow-Credentials": "true"} if cors.credentials else {}
+    if "*" in cors.origins and not cors.credentials:
+        headers["Access-Control-Allow-Origin"] = "*"
+    elif "*" in cors.origins or origin in cors.origins:
+        headers |= {"Access-Control-Allow-Origin": origin, "Vary": "Origin"}
+    return headers
 
 
 def end_to_end(headers: Iterable[tuple[str, str]]) -> Headers:

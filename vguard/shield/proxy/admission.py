@@ -5,6 +5,8 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
+from vguard.core.health import DEAD
+from vguard.core.samples import Health
 from vguard.shield.config import COUNTS, Blame, ShieldLimits
 from vguard.shield.protocol import errors
 from vguard.shield.protocol.errors import DeathSign, ShieldError
@@ -13,17 +15,19 @@ from vguard.shield.proxy.quarantine import Quarantine, RequestOutcome
 from vguard.shield.proxy.upstream import Upstream
 
 _PROBE_INTERVAL = 0.25
+_UNCLEAR_SECONDS = 8.0  # with no clear answer for this long, vLLM is taken to be alive
 
 
 class Admission:
     def __init__(self, limits: ShieldLimits, banned: dict[str, float]) -> None:
         self.counts = dict.fromkeys(COUNTS, 0)
         self.quarantine = Quarantine(limits, banned)
+        self.open_streams = 0
         self.stopping = False
         self._upstream: Upstream | None = None
         self._health_failed = False  # /health has failed, and the supervisor has not reported a death yet
         self._waiting: dict[ClientRequest, asyncio.Future[Upstream | ShieldError]] = {}
-        self._probe: tuple[Upstream, float, asyncio.Task[bool]] | None = None
+        self._probe: tuple[Upstream, float, asyncio.Task[Health]] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -37,7 +41,7 @@ class Admission:
 
     def up(self, upstream: Upstream) -> None:
         if self._upstream:
-            self._upstream.gone = True
+            self._upstream.mark_gone()
             self._spawn(self._upstream.close())
         self._upstream, self._health_failed = upstream, False
         self.quarantine.opened(time.monotonic())
@@ -45,7 +49,7 @@ class Admission:
 
     def down(self) -> None:
         if self._upstream:
-            self._upstream.gone = True
+            self._upstream.mark_gone()
         self.quarantine.closed(time.monotonic())
 
     def crashed(self, incident: str, traceback: str | None) -> Blame | None:
@@ -93,12 +97,13 @@ class Admission:
         while not self.stopping:
             if upstream.gone or self._health_failed:
                 return True
-            if not await self._is_healthy(upstream, asked_at):
+            health = await self._health(upstream, asked_at)
+            if health in DEAD:
                 if not (upstream.gone or self._health_failed):
                     self._health_failed = True
                     self.quarantine.closed(asked_at)
                     self._spawn(self._await_recovery(upstream))
-            elif time.monotonic() - asked_at >= sign.value:
+            elif time.monotonic() - asked_at >= (sign.value if health is Health.WELL else _UNCLEAR_SECONDS):
                 return upstream.gone and not self.stopping
             else:
                 await asyncio.sleep(_PROBE_INTERVAL)
@@ -128,22 +133,22 @@ class Admission:
         if (ends_at := self.quarantine.trial_ends_at) is not None:
             self._timer = asyncio.get_running_loop().call_later(ends_at - time.monotonic() + 0.01, self._let_through)
 
-    async def _is_healthy(self, upstream: Upstream, since: float) -> bool:
+    async def _health(self, upstream: Upstream, since: float) -> Health:
         """Requests that fail together share one probe. Only a probe that began at `since` or later counts."""
         while not upstream.gone:
             if self._probe is None or self._probe[2].done():
-                self._probe = (upstream, time.monotonic(), asyncio.create_task(upstream.is_healthy()))
+                self._probe = (upstream, time.monotonic(), asyncio.create_task(upstream.health()))
             asked, started_at, task = self._probe
             await asyncio.wait([task])
             if asked is upstream and started_at >= since and not upstream.gone:
                 return task.result()
-        return False
+        return Health.REFUSED
 
     async def _await_recovery(self, upstream: Upstream) -> None:
-        """/health also fails for a while on a vLLM that lives, as it does during elastic scaling."""
+        """One failed probe is not final: the supervisor waits for several."""
         while not upstream.gone:
             await asyncio.sleep(2 * _PROBE_INTERVAL)
-            if await self._is_healthy(upstream, time.monotonic()):
+            if await self._health(upstream, time.monotonic()) is Health.WELL:
                 self._health_failed = False
                 self.quarantine.reopened()
                 self._let_through()

@@ -1,7 +1,7 @@
 """The client's side of one request: its body coming in, and the answer going out."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 import aiohttp
@@ -11,6 +11,8 @@ from vguard.shield.config import ProxyConfig
 from vguard.shield.protocol.errors import ShieldError
 from vguard.shield.proxy import access
 from vguard.shield.proxy.upstream import READ_BYTES
+
+_SMALL_BYTES = 64 * 2**10  # part of what each connection is allowed, so large bodies cannot crowd out small ones
 
 
 class ClientGone(Exception):
@@ -23,10 +25,18 @@ class RequestBudget:
 
     places: int
     size: int
+    overflow: int  # for the beginnings of bodies that turned out not to fit, until they have gone to vLLM
 
 
 class Client:
-    def __init__(self, request: web.BaseRequest, route: str, config: ProxyConfig, room: RequestBudget) -> None:
+    def __init__(
+        self,
+        request: web.BaseRequest,
+        route: str,
+        config: ProxyConfig,
+        room: RequestBudget,
+        may_keep_alive: Callable[[], bool],
+    ) -> None:
         self.request = request
         self.route = route
         self.room = room
@@ -38,32 +48,48 @@ class Client:
         self.upload_failed = False
         self.response: web.StreamResponse | None = None  # once its status has been sent
         self._limits = config.limits
+        self._cors = config.cors
+        self._may_keep_alive = may_keep_alive
         self._beginning = bytearray()
-        self._taken = 0
+        self._taken = self._overflowed = 0
         self._invited = False
 
-    def take(self, size: int) -> bool:
-        if size > self.room.size:
+    def reserve(self, size: int) -> bool:
+        """Makes room to keep this many bytes of the request in all."""
+        more = size - self._taken if size > _SMALL_BYTES else 0
+        if more > self.room.size:
             return False
-        self.room.size -= size
-        self._taken += size
+        if more > 0:
+            self.room.size -= more
+            self._taken = size
         return True
 
     def release(self) -> None:
         self.room.size += self._taken
-        self._taken = 0
+        self.room.overflow += self._overflowed
+        self._taken = self._overflowed = 0
 
     async def keep_body(self) -> None:
         """Reads the body if the limits allow. If they do not, `body` stays None and `upload` can still pass it on."""
         if self.body is not None or self.spent or self._beginning:
             return
-        if (self.request.content_length or 0) > min(self._limits.body_bytes, self.room.size):
+        # All at once: bodies that arrive together would each take a part of the room, and none would fit.
+        announced = self.request.content_length or 0
+        if announced > self._limits.body_bytes or not self.reserve(announced):
             return
         while data := await self._read():
             self._beginning += data
-            if len(self._beginning) > self._limits.body_bytes or not self.take(len(data)):
+            if len(self._beginning) > self._limits.body_bytes or not self.reserve(len(self._beginning)):
+                self._overflow()
                 return
         self.body, self._beginning = bytes(self._beginning), bytearray()
+
+    def _overflow(self) -> None:
+        """Leaves this body's room to the others of unknown length that are still arriving."""
+        if self._taken <= self.room.overflow:
+            self.room.overflow -= self._taken
+            self.room.size += self._taken
+            self._taken, self._overflowed = 0, self._taken
 
     async def upload(self) -> AsyncIterator[bytes]:
         self.spent = True
@@ -107,6 +133,8 @@ class Client:
             self.response.content_length = None
         if self.request.version < aiohttp.HttpVersion11 and self.response.content_length is None:
             self.response.force_close()  # nothing else tells such a client that the body has ended
+        if not self._may_keep_alive():
+            self.response.force_close()
         try:
             await self.response.prepare(self.request)
         except ConnectionError as error:
@@ -121,17 +149,17 @@ class Client:
 
     async def fail(self, failure: ShieldError) -> web.StreamResponse:
         if self.response is None:
-            return failure_response(failure, self._limits.retry_after_seconds)
+            headers = access.cors_headers(self._cors, self.request.headers.get("Origin"))
+            if failure.status == 503:
+                headers["Retry-After"] = str(self._limits.retry_after_seconds)
+            return web.Response(
+                status=failure.status, body=failure.body(), content_type="application/json", headers=headers
+            )
         if self.response.content_type == "text/event-stream" and self.response.content_length is None:
             await self.write(failure.event(self.route))
         else:
             self.drop()  # the only way left to say that the body is incomplete
         return self.response
-
-
-def failure_response(failure: ShieldError, retry_after: int) -> web.Response:
-    headers = {"Retry-After": str(retry_after)} if failure.status == 503 else {}
-    return web.Response(status=failure.status, body=failure.body(), content_type="application/json", headers=headers)
 
 
 async def in_slices(data: bytes | bytearray) -> AsyncIterator[bytes]:

@@ -1,6 +1,7 @@
 """One HTTP request. If vLLM dies during it, it is held and then sent again or continued, where that is safe."""
 
 import asyncio
+import contextlib
 import json
 import time
 from typing import Any
@@ -17,14 +18,13 @@ from vguard.shield.proxy import access
 from vguard.shield.proxy.admission import Admission
 from vguard.shield.proxy.client import Client, ClientGone, in_slices
 from vguard.shield.proxy.quarantine import RequestOutcome
-from vguard.shield.proxy.upstream import READ_BYTES, Upstream
+from vguard.shield.proxy.upstream import BROKEN, READ_BYTES, NotSent, Upstream
 from vguard.shield.streams.eligibility import ResumePlan, plan_resume, with_token_ids
 from vguard.shield.streams.stream import Stream
 from vguard.shield.streams.transcript import Transcript, UpstreamRequest
 
 _BUFFERED_ANSWER = 256 * 2**10  # up to here, an answer is passed on only when it is whole
 _ASK_TIMEOUT = aiohttp.ClientTimeout(total=60)
-BROKEN = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
 
 class CutByCrash(Exception):
@@ -40,6 +40,7 @@ class Exchange:
         self._hold_seconds_left = limits.hold_seconds
         self._counted: set[str] = set()
         self._stream: Stream | None = None
+        self._is_stream = False  # vLLM has answered with events, in this send or an earlier one
         self._reached = False  # vLLM may have had the request
         self._broke = False
         self._only_status = False  # a stream's 200 went out before a cut, and no event
@@ -52,18 +53,26 @@ class Exchange:
                     return response
             raise errors.unavailable("vLLM has failed too often during this request")
         except ShieldError as failure:
+            if self._is_stream and failure.status >= 500:
+                self._count("streams_lost")
             return await self.client.fail(failure)
+        finally:
+            self._admission.open_streams -= self._is_stream
 
     async def _try_once(self) -> web.StreamResponse | None:
         request, upstream = await self._await_turn()
-        self._outcome = RequestOutcome.LEFT
+        self._outcome = RequestOutcome.UNSENT
         try:
             try:
-                return await self.send(upstream)
-            except aiohttp.ClientConnectorError:
+                async with contextlib.nullcontext() if self._kind is RequestKind.PROBE else upstream.places:
+                    if upstream.gone:
+                        raise NotSent
+                    self._outcome = RequestOutcome.LEFT
+                    return await self.send(upstream)
+            except NotSent:
                 self._outcome = RequestOutcome.UNSENT
                 if not await self._admission.has_died(upstream, DeathSign.FAINT):
-                    await asyncio.sleep(0.25)  # vLLM lives, so its listen backlog is full
+                    await asyncio.sleep(0.25)  # it refused, and yet it answers /health
                 return None
             except CutByCrash:
                 self._outcome = RequestOutcome.CUT
@@ -131,11 +140,14 @@ class Exchange:
     async def _wait(self, turn: "asyncio.Future[Upstream | ShieldError]") -> None:
         client = self.client
         # A request that vLLM had accepted is held even if the limit of held requests is reached.
-        places = 0 if self._reached else 1
+        # So is one that only waits for suspects to be tried, since vLLM would have served it.
+        places = 0 if self._reached or self._admission.upstream else 1
         if places:
             self._check_place()
-            if client.body is None or not client.take(sum(len(name) + len(value) for name, value in client.headers)):
+            header_bytes = sum(len(name) + len(value) for name, value in client.headers)
+            if client.body is None or not client.reserve(len(client.body) + header_bytes):
                 raise errors.unavailable("vLLM is not serving, and there is no room to hold a request of this size")
+        if not self._reached:
             self._count("held")
         deadline = time.monotonic() + self._hold_seconds_left
         client.room.places -= places
@@ -185,6 +197,8 @@ class Exchange:
         try:
             events = answer.status == 200 and answer.content_type == "text/event-stream"
             if events and self._kind is RequestKind.INFERENCE and "Content-Encoding" not in answer.headers:
+                self._admission.open_streams += not self._is_stream
+                self._is_stream = True
                 self._stream = self._stream or Stream(plan, client.body or b"")
                 return await self._pass_events(upstream, answer, self._stream)
             return await self._pass_body(upstream, answer)

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import logging
 import os
-import resource
 import select
 import signal
 import socket
@@ -17,7 +16,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
+from vguard.shield.capacity import raise_open_file_limit, within_descriptors
 from vguard.shield.proxy_messages import (
     ORDERS,
     REPORTS,
@@ -37,6 +38,7 @@ from vguard.shield.proxy_messages import (
 
 MAX_LINE = 2**20
 FLUSH_SECONDS = 2.0
+_OWN_DESCRIPTORS = 32  # for the loop, the supervisor's socket, TLS files and probes
 
 
 class _FaultReporter(logging.Handler):
@@ -77,7 +79,8 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
     setup = ORDERS.decode(await reader.readline())
     if not isinstance(setup, ProxySetup):
         return
-    config = setup.config
+    limits = within_descriptors(setup.config.limits, raise_open_file_limit() - _OWN_DESCRIPTORS)
+    config = replace(setup.config, limits=limits)
     threading.Thread(target=_end_with_supervisor, args=(control.dup(), config.leftovers), daemon=True).start()
     try:
         # These need aiohttp. The supervisor imports this module too, and a broken aiohttp must not stop vLLM.
@@ -86,7 +89,7 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
         from vguard.shield.proxy.upstream import Upstream
 
         admission = Admission(config.limits, setup.banned)
-        proxy = Proxy(config, admission)
+        proxy = Proxy(listener, config, admission)
     except Exception as error:
         tell(ProxyCannotStart(f"{type(error).__name__}: {error}"))
         await writer.drain()
@@ -96,7 +99,7 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
         match order:
             case EngineUp(address, traits):
                 proxy.refresh_tls()  # each start of vLLM would have read the files anew
-                admission.up(Upstream(address, traits, config.upstream_idle_seconds))
+                admission.up(Upstream(address, traits, config))
             case EngineDown():
                 admission.down()
             case EngineCrashed(incident, traceback_id):
@@ -109,7 +112,7 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
         for turn in itertools.count():
             # While the supervisor is stopped nothing is read, and beats must not pile up.
             if not writer.transport.get_write_buffer_size():
-                tell(ProxyHeartbeat(admission.counts))
+                tell(ProxyHeartbeat(admission.counts, admission.open_streams))
             if turn % 4 == 0:
                 proxy.tidy()
             await asyncio.sleep(0.25)
@@ -120,14 +123,13 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
             obey(order)
             if isinstance(order, CloseProxy):
                 deadline = time.monotonic() + FLUSH_SECONDS
-                while not proxy.is_idle and time.monotonic() < deadline:
+                while not proxy.connections.are_idle and time.monotonic() < deadline:
                     await asyncio.sleep(0.02)
-                tell(ProxyHeartbeat(admission.counts))
+                tell(ProxyHeartbeat(admission.counts, admission.open_streams))
                 return
         remove(config.leftovers)
 
     obey(setup.state)  # before the first request, which would be told that a healthy vLLM is down
-    await proxy.listen(listener)
     done, _ = await asyncio.wait(map(asyncio.create_task, (beat(), take_orders())), return_when="FIRST_COMPLETED")
     if error_in_task := done.pop().exception():
         logging.getLogger("vguard.shield").error("it cannot go on", exc_info=error_in_task)
@@ -152,9 +154,6 @@ def main() -> None:
     # A service manager may signal every process. The shield has to outlast vLLM's drain, and the supervisor ends it.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     listener, control = (socket.socket(fileno=int(word)) for word in sys.argv[1:3])
     # Not asyncio.run: its tidy shutdown waits for every client.
     asyncio.new_event_loop().run_until_complete(_serve(listener, control))

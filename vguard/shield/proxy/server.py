@@ -1,11 +1,8 @@
 """The HTTP server on the user's port."""
 
-import asyncio
 import logging
 import os
 import socket
-import time
-from dataclasses import dataclass
 
 from aiohttp import web
 
@@ -16,37 +13,29 @@ from vguard.shield.protocol.requests import kind_of
 from vguard.shield.proxy import access
 from vguard.shield.proxy.admission import Admission
 from vguard.shield.proxy.client import Client, ClientGone, RequestBudget
+from vguard.shield.proxy.connections import Connections
 from vguard.shield.proxy.exchange import Exchange
 from vguard.shield.proxy.upstream import MAX_HEADER_BYTES, READ_BYTES
 from vguard.shield.proxy.websocket import WebSocketExchange, is_websocket
-from vguard.shield.sockets import BACKLOG
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Connection:
-    transport: asyncio.Transport
-    busy: bool = False
-    unwritten: int = 0
-    since: float = 0.0  # when either of those last changed
-
-
 class Proxy:
-    def __init__(self, config: ProxyConfig, admission: Admission) -> None:
+    def __init__(self, listener: socket.socket, config: ProxyConfig, admission: Admission) -> None:
+        """Accepts clients from the next turn of the loop."""
         self._config = config
         self._admission = admission
         self._keys = access.ApiKeys(config)
         limits = config.limits
-        self._budget = RequestBudget(limits.hold_count, limits.kept_bytes)
+        self._budget = RequestBudget(limits.hold_count, limits.kept_bytes, limits.kept_bytes)
         # Some routes need no key. Clients without one must not be able to use up the budget of those with one.
-        self._keyless_budget = RequestBudget(limits.hold_count // 10, limits.kept_bytes // 10)
-        self._connections: dict[web.RequestHandler, _Connection] = {}
+        self._keyless_budget = RequestBudget(limits.hold_count // 10, limits.kept_bytes // 10, 0)
         self._context = tls.server_context(config.tls) if config.tls else None
         self._tls_stamp = self._stamp()
         quiet = logging.getLogger("vguard.shield.http")  # aiohttp logs malformed requests, and quotes them
         quiet.disabled = True
-        self._server = web.Server(
+        server = web.Server(
             self._handle,
             handler_cancellation=True,
             auto_decompress=False,
@@ -57,22 +46,31 @@ class Proxy:
             max_field_size=MAX_HEADER_BYTES,
             read_bufsize=READ_BYTES,
         )
-
-    async def listen(self, listener: socket.socket) -> None:
-        await asyncio.get_running_loop().create_server(self._server, sock=listener, ssl=self._context, backlog=BACKLOG)
+        self.connections = Connections(listener, server, self._context, limits)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = self.connections.of(request)
+        if connection:
+            connection.mark(busy=True)
+        try:
+            response = await self._answer(request)
+        finally:
+            if connection:
+                connection.mark(busy=False)
+        if not response.prepared and not self.connections.may_keep_alive:
+            response.force_close()
+        return response
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         route = access.route_of(request.rel_url.raw_path, self._config.root_path)
         has_key = self._keys.accept(request.headers.get("Authorization"))
         if not has_key and self._keys.demanded(request.method, route):
             return web.Response(status=401, body=b'{"error":"Unauthorized"}', content_type="application/json")
         if not route.startswith("/") and route:
             return web.Response(status=400, text="Invalid request target")
-        client = Client(request, route, self._config, self._budget if has_key else self._keyless_budget)
+        room = self._budget if has_key else self._keyless_budget
+        client = Client(request, route, self._config, room, lambda: self.connections.may_keep_alive)
         exchange = WebSocketExchange if is_websocket(request) else Exchange
-        connection = self._connection(request.protocol)
-        if connection:
-            connection.busy = True
         try:
             try:
                 return await exchange(
@@ -88,35 +86,10 @@ class Proxy:
             return web.Response(status=400) if client.response is None else client.response
         finally:
             client.release()
-            if connection:
-                connection.busy, connection.since = False, time.monotonic()
-
-    def _connection(self, handler: web.RequestHandler) -> _Connection | None:
-        if handler not in self._connections and handler.transport:
-            self._connections[handler] = _Connection(handler.transport, since=time.monotonic())
-        return self._connections.get(handler)
-
-    @property
-    def is_idle(self) -> bool:
-        return not any(each.busy or _unwritten(each.transport) for each in self._connections.values())
 
     def tidy(self) -> None:
-        """About once a second: drops clients that do not read or do not ask, and takes up new certificates."""
-        now, limits = time.monotonic(), self._config.limits
-        for handler in self._server.connections:
-            self._connection(handler)
-        for handler, connection in list(self._connections.items()):
-            unwritten = _unwritten(connection.transport)
-            if unwritten != connection.unwritten:
-                connection.unwritten, connection.since = unwritten, now
-            if unwritten:
-                expired = now - connection.since > limits.stall_seconds
-            else:
-                expired = not connection.busy and now - connection.since > limits.idle_seconds + 1
-            if expired:
-                connection.transport.abort()
-            if expired or (handler.transport is None and not unwritten):
-                del self._connections[handler]
+        """About once a second."""
+        self.connections.tidy()
         if self._config.tls and self._config.tls.refresh:
             self.refresh_tls()
 
@@ -140,10 +113,3 @@ class Proxy:
             tls.load_files(self._context, self._config.tls)
         except OSError:
             log.warning("the new TLS files cannot be loaded, so the old ones stay in use")
-
-
-def _unwritten(transport: asyncio.Transport) -> int:
-    try:
-        return transport.get_write_buffer_size()
-    except (AttributeError, TypeError):  # a closed transport has let go of its buffer
-        return 0

@@ -2,13 +2,20 @@
 
 import asyncio
 from types import SimpleNamespace
+from typing import Any
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
-from vguard.shield.config import ServerTraits
+from vguard.core.health import health_in_answer, health_in_error
+from vguard.core.samples import Health
+from vguard.releases import routes
+from vguard.shield.config import ProxyConfig, ServerTraits
+from vguard.shield.sockets import Dialer
 
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
+BROKEN = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 MAX_HEADER_BYTES = 32 * 2**10
 READ_BYTES = 64 * 2**10
 
@@ -30,25 +37,48 @@ def _no_second_try() -> aiohttp.TraceConfig:
     return trace
 
 
+class NotSent(aiohttp.ClientConnectionError):
+    """Nobody listens at vLLM's address, so it never had the request."""
+
+
+class _Connector(aiohttp.BaseConnector):
+    def __init__(self, dialer: Dialer, idle_seconds: float | None) -> None:
+        super().__init__(force_close=not idle_seconds, keepalive_timeout=idle_seconds, limit=0)
+        self._dialer = dialer
+
+    async def _create_connection(self, *_: Any, **__: Any) -> ResponseHandler:
+        try:
+            connected = await self._dialer.connect()
+        except OSError as error:
+            raise NotSent from error
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(lambda: ResponseHandler(loop), sock=connected))[1]
+
+
 class Upstream:
-    def __init__(self, address: str | int, traits: ServerTraits, idle_seconds: float) -> None:
+    def __init__(self, address: str | int, traits: ServerTraits, config: ProxyConfig) -> None:
         """`address` is a socket file, or a port on the loopback interface."""
         self.traits = traits
-        self.gone = False  # the supervisor has reported this start's end
+        self.places = asyncio.Semaphore(config.limits.forwarded)
         self._address = address
-        self.pooled = self._session(idle_seconds)
+        self._dialer = Dialer(address)
+        has_spare_descriptors = config.limits.forwarded >= config.limits.connections
+        self.pooled = self._session(config.upstream_idle_seconds if has_spare_descriptors else 0)
         # On a reused connection, a break may mean that vLLM closed it first. On a fresh one, vLLM had the request.
         self.fresh = self._session(0)
 
+    @property
+    def gone(self) -> bool:
+        """The supervisor has reported this start's end."""
+        return self._dialer.closed
+
+    def mark_gone(self) -> None:
+        self._dialer.closed = True
+
     def _session(self, idle_seconds: float) -> aiohttp.ClientSession:
         idle = idle_seconds or None
-        connector: aiohttp.BaseConnector
-        if isinstance(self._address, str):
-            connector = aiohttp.UnixConnector(self._address, force_close=not idle, keepalive_timeout=idle, limit=0)
-        else:
-            connector = aiohttp.TCPConnector(force_close=not idle, keepalive_timeout=idle, limit=0)
         return aiohttp.ClientSession(
-            connector=connector,
+            connector=_Connector(self._dialer, idle),
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
@@ -63,15 +93,12 @@ class Upstream:
         authority = "localhost" if isinstance(self._address, str) else f"127.0.0.1:{self._address}"
         return URL.build(scheme="http", authority=authority, path=raw_path, query_string=raw_query, encoded=True)
 
-    async def is_healthy(self) -> bool:
-        """A timeout counts as healthy, since the server is only busy. So does a 4xx, which some middleware sent."""
+    async def health(self) -> Health:
         try:
-            async with self.fresh.get(self.url("/health"), timeout=_PROBE_TIMEOUT) as answer:
-                return answer.status < 500
-        except aiohttp.ClientError:
-            return False
-        except asyncio.TimeoutError:
-            return True
+            async with self.fresh.get(self.url(routes.HEALTH), timeout=_PROBE_TIMEOUT) as answer:
+                return health_in_answer(answer.status, await answer.read())
+        except BROKEN as error:
+            return health_in_error(error)
 
     async def close(self) -> None:
         await self.pooled.close()

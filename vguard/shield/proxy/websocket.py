@@ -7,8 +7,8 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from vguard.shield.protocol.requests import ClientRequest, RequestKind
-from vguard.shield.proxy.exchange import BROKEN, Exchange
-from vguard.shield.proxy.upstream import Upstream
+from vguard.shield.proxy.exchange import Exchange
+from vguard.shield.proxy.upstream import BROKEN, Upstream
 
 _MAX_MESSAGE = 16 * 2**20  # uvicorn's
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from vguard.releases.api_defaults import COMPLETION_MAX_TOKENS
 from vguard.releases.routes import CHAT, COMPLETIONS
 from vguard.shield.config import ServerTraits
 from vguard.shield.protocol.requests import MAX_PARSED, parse_object
@@ -79,7 +80,8 @@ def plan_resume(route: str, body: bytes, traits: ServerTraits) -> ResumePlan | s
     limit = fields.get("max_completion_tokens") if chat else None
     limit = fields.get("max_tokens") if limit is None else limit
     if limit is None:
-        limit = traits.default_max_tokens if chat else 16
+        unlimited = chat or ("max_tokens" in fields and traits.null_is_unlimited)
+        limit = traits.default_max_tokens if unlimited else COMPLETION_MAX_TOKENS
     least, options = fields.get("min_tokens") or 0, fields.get("stream_options") or {}
     switches = [fields.get(name) for name in ("include_stop_str_in_output", "return_token_ids")]
     if not (
