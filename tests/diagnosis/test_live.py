@@ -32,7 +32,12 @@ TIMEOUT = crash("TimeoutError: RPC call to execute_model timed out.")
 
 
 def live(*parts, **host):
-    return scan(*parts).diagnose(HostEvidence(**{"phase": "serving", **host}))
+    scanner = scan(*parts[:1])
+    if parts[0] is SERVING:
+        scanner.mark_serving()
+    for part in parts[1:]:
+        scanner.feed(as_bytes([part] if isinstance(part, str) else part))
+    return scanner.diagnose(HostEvidence(**{"phase": "serving", **host}))
 
 
 @pytest.mark.parametrize(
@@ -101,16 +106,6 @@ def test_serving_clears_whatever_the_start_printed():
     scanner = scan(STARTING, failed_start(OOM))
     scanner.mark_serving()
     assert scanner.diagnose(HostEvidence("serving", exit_status=0)).cause.value == "silent_death"
-
-
-def test_proof_of_life_clears_an_error_but_one_late_proof_does_not_clear_a_crash():
-    survived, crashed = scan(SERVING, worker_error(OOM)), scan(SERVING, crash(OOM))
-    survived.mark_alive()
-    crashed.mark_alive()
-    assert survived.diagnose(HostEvidence("serving", exit_status=0)).cause.value == "silent_death"
-    assert crashed.diagnose(HostEvidence("serving", exit_status=0)).cause.value == "gpu_oom"
-    crashed.mark_alive()
-    assert crashed.diagnose(HostEvidence("serving", exit_status=0)).cause.value == "silent_death"
 
 
 def test_stages_of_a_start():

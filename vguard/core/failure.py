@@ -87,6 +87,8 @@ class HostEvidence:
     phase: Phase
     exit_status: int | None = None  # of the top process if it ended unasked; -N is signal N
     child_signals: tuple[int, ...] = ()  # that ended other processes of the tree, before vguard sent any
+    lost_process: bool = False  # a process below the top one ended around the death
+    first_loss: int | None = None  # the exit status of the first that did, if the kernel would say
     oom_kills: int = 0  # rise of the cgroup's count around the death
     shm_free: int | None = None
     shm_total: int | None = None

@@ -89,6 +89,10 @@ class ErrorReader:
                 del self._open[next(iter(self._open))]
         return error
 
+    def close(self, error: LoggedError | None) -> None:
+        """No later line belongs to this error."""
+        self._open = {key: other for key, other in self._open.items() if other is not error}
+
 
 def _scope(line: LogLine, serving: bool, stage: str | None) -> Scope:
     """Whose error this is, going by who wrote it. Its heading or its frames may correct that later."""

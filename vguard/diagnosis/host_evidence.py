@@ -101,7 +101,12 @@ def _host_cause(host: HostEvidence, logged: Cause) -> tuple[Cause, str] | None:
 
 def _signals(host: HostEvidence) -> list[int]:
     top = [-host.exit_status] if host.exit_status and host.exit_status < 0 else []
-    return [*map(abs, host.child_signals), *top]
+    return [*_child_signals(host), *top]
+
+
+def _child_signals(host: HostEvidence) -> list[int]:
+    first = [-host.first_loss] if host.first_loss and host.first_loss < 0 else []
+    return list(dict.fromkeys([*first, *map(abs, host.child_signals)]))
 
 
 def _shm_is_full(host: HostEvidence) -> bool:
@@ -116,7 +121,7 @@ def _observations(host: HostEvidence, logged: Cause) -> list[str]:
         seen.append(f"the cgroup's oom_kill count rose by {host.oom_kills}")
     seen += [f"GPU {xid.gpu} reported Xid {xid.code}" for xid in dict.fromkeys(host.xids)]
     seen += [f"GPU {gpu.index}: {gpu.fault}" for gpu in host.gpus if gpu.fault]
-    seen += [f"a process of vLLM was ended by {_name(abs(number))}" for number in dict.fromkeys(host.child_signals)]
+    seen += [f"a process of vLLM was ended by {_name(number)}" for number in _child_signals(host)]
     if host.exit_status is not None:
         status = host.exit_status
         seen.append(f"vLLM was ended by {_name(-status)}" if status < 0 else f"vLLM exited with status {status}")

@@ -35,7 +35,7 @@ _WRAPPER = re.compile(
     )
 )
 # Searched for, not matched: it may follow an unknown prefix, or a progress bar that did not end its line.
-_VLLM_HEADER = re.compile(
+VLLM_HEADER = re.compile(
     r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) +(?:\d{4}-)?\d\d-\d\d \d\d:\d\d:\d\d[.,\d]* \[?([^\s\]]+:\d+)\] ?"
 )
 _PROCESS_BEFORE = re.compile(r"\(([^()]{1,80} pid=\d+[^()]{0,60})\) $")
@@ -96,7 +96,7 @@ def read_line(number: int, text: str, depth: int = 0) -> list[LogLine]:
     if header := _OTHER_HEADER.match(text):
         level = _LEVELS[header[header.lastindex or 0][0]]
     # vLLM's header after another logger's header is quoted text, unless that logger only relays vLLM's output.
-    own = _VLLM_HEADER.search(text, 0, header.end() + 120 if header else 600)
+    own = VLLM_HEADER.search(text, 0, header.end() + 120 if header else 600)
     if own and (not header or own.start() <= header.end() or _PROCESS_BEFORE.match(text[header.end() : own.start()])):
         if text.startswith("^C"):  # the terminal's echo, which may be the only trace of a Ctrl-C
             return [LogLine(number, "", "raw", "", "^C"), *read_line(number, text.lstrip("^C"), _MAX_NESTING)]

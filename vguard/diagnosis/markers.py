@@ -52,6 +52,7 @@ HEADLESS_READY = _any(r"init engine \(profile")  # a rank that has only workers 
 HTTP_STOPS = "Shutting down"  # said after a crash too, so it means a stop only if it comes first
 CTRL_C = _any(r"KeyboardInterrupt|\^C")
 ENGINE_SIGNALLED = _any(r"\[shutdown\] EngineCore: trigger received signal")
+KILLS_ITS_OWN = _any(r"\[shutdown\] Process manager: force killing")
 STOP_ASKED = _any(
     r"Shutting down(?:$| FastAPI HTTP server| vLLM gRPC server)",
     r"\[shutdown\] API server: shutdown triggered",

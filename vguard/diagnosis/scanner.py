@@ -6,19 +6,22 @@ a substring, and only counted. Every other line is parsed. How the output is cut
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from vguard.core.failure import Cause, Diagnosis, Evidence, HostEvidence, LoggedFigures
 from vguard.diagnosis import markers
 from vguard.diagnosis.host_evidence import with_host_evidence
 from vguard.diagnosis.lines import LogLine, read_line
+from vguard.diagnosis.quotations import Quotations
+from vguard.diagnosis.serving_log import ServingLog, Writer
 from vguard.diagnosis.start_log import StartLog
 from vguard.diagnosis.verdict import judge, judge_saved
 
 _BLOCK = 2**18
 _KEPT = 2**16  # bytes kept of each end of an overlong line. The figures of a scheduler dump stand at its end
 _MAX_ENGINES = 1024
+_PIECE = re.compile(r"([^\r\n]*)([\r\n])")
 _LINE_END = re.compile(rb"[\r\n]")
 
 _ACCESS, _STATS, _REQUEST, _ADDED = " HTTP/1.", "Avg prompt throughput", "Received request ", "Added request "
@@ -33,6 +36,7 @@ _SERVED = re.compile(r" - \S{1,20}[A-Z] /")  # uvicorn's line, and not an HTTP c
 _THROUGHPUT = re.compile(
     r"Avg prompt throughput: ([\d.]+) tokens/s, Avg generation throughput: ([\d.]+) tokens/s, Running: (\d{1,9}) reqs"
 )
+_OWN_THROUGHPUT = re.compile(rf"((?:Engine \d+|\d+ Engines Aggregated): )?{_THROUGHPUT.pattern}")
 _QUEUE = re.compile(r"(?:Waiting|Pending): (\d+) reqs.*?KV cache usage: ([\d.]+)")
 _HANG_LINES = 4  # equal throughput lines, with work and without tokens
 _HANG_SECONDS = 330  # of requests coming and going after the last throughput line: longer than vLLM lets a step take
@@ -43,11 +47,15 @@ class LogScanner:
     """Not thread-safe."""
 
     def __init__(self, *, one_start: bool = False) -> None:
-        """With `one_start`, no line can begin another: a banner on stdout may be read after a crash on stderr."""
+        """`one_start` is for the live output of one start. No line can begin another, whatever it says."""
         self._one_start = one_start
         self.completed_requests = 0
         self._start = StartLog()
-        self._live = False  # the supervisor has seen this start serve
+        self._writers: set[Writer] = set()  # those that logged during the start
+        # With `one_start`, it reads along once the log says that the server is up, and alone once the supervisor has.
+        self._serving: ServingLog | None = None
+        self._seen_serving = False
+        self._quotations: dict[int, Quotations] = {}
         self._partial: dict[int, bytes] = {}
         self._number = 1  # of the next line
         self._cut_streams: set[int] = set()  # those whose current line began in skipped output
@@ -62,11 +70,11 @@ class LogScanner:
 
     @property
     def figures(self) -> LoggedFigures:
-        return self._start.figures
+        return self._serving.figures if self._serving else self._start.figures
 
     @property
     def stage(self) -> str | None:
-        return None if self._live else self._start.progress.stage
+        return None if self._seen_serving else self._start.progress.stage
 
     @property
     def milestones(self) -> int:
@@ -74,7 +82,8 @@ class LogScanner:
 
     @property
     def alarms(self) -> int:
-        return self._earlier_alarms + self._start.alarms
+        """Rises whenever the log reports an error, a death or, while vLLM serves, a stop."""
+        return self._serving.alarms if self._serving else self._earlier_alarms + self._start.alarms
 
     @property
     def is_up(self) -> bool:
@@ -118,17 +127,19 @@ class LogScanner:
 
     def mark_serving(self) -> None:
         """vLLM answered /health for the first time."""
-        self._live = self._one_start = True
-        if self._start.death is None or not self._start.state.has_served:
-            self._start.ready()
+        self._seen_serving = self._one_start = True
+        self._start.ready()
+        self._serving = self._serving or ServingLog(self._start.figures, self._writers)
 
-    def mark_alive(self) -> None:
-        """The engine was just seen to work. It takes two calls to overrule a death that the log reported."""
-        if self._start.worked("supervisor"):
-            self._start.ready()
+    def mark_alive(self, alarms: int) -> None:
+        """The engine has worked since `self.alarms` had that value, so it outlived all that the log had reported."""
+        if self._serving:
+            self._serving.outlived(alarms)
 
     def diagnose(self, host: HostEvidence | None = None) -> Diagnosis:
         """The last failure. With `host`, the caller knows that the latest start has failed."""
+        if host is not None and self._serving and self._seen_serving:
+            return with_host_evidence(self._serving.judge(host), host)
         if host is not None:
             verdict = judge(self._start, died=True, stuck=host.hang is not None, phase=host.phase)
             return with_host_evidence(verdict, host)
@@ -145,23 +156,32 @@ class LogScanner:
     def _has_failed(self) -> bool:
         return judge_saved(self._start).cause is not Cause.NONE
 
-    def _numbered_lines(self, text: str) -> Iterable[tuple[int, str]]:
-        lines = text.replace("\r\n", "\n").split("\n")
+    def _numbered_lines(self, text: str, stream: int) -> Iterable[tuple[int, str]]:
         first = self._number
-        self._number += len(lines) - 1
-        if not lines[-1]:
-            lines.pop()
-        if "\r" not in text:
-            return enumerate(lines, first)
-        # Each redrawing of a progress bar is read, under the same line number.
-        return ((number, part) for number, line in enumerate(lines, first) for part in line.strip("\r").split("\r"))
+        self._number += text.count("\n")
+        quotations = self._quotations.setdefault(stream, Quotations(is_live=self._one_start))
+        if quotations.may_concern(text):
+            return self._unquoted_lines(text, first, quotations)
+        return enumerate(text.split("\n")[:-1], first)
+
+    def _unquoted_lines(self, text: str, number: int, quotations: Quotations) -> Iterator[tuple[int, str]]:
+        """Each redrawing of a progress bar is read, under the same line number."""
+        for line, end in _PIECE.findall(text):
+            is_quoted = quotations.is_quoted(line, end)
+            if line and not (is_quoted and self._has_clients):
+                yield number, line
+            number += end == "\n"
+
+    @property
+    def _has_clients(self) -> bool:
+        return self._serving is not None or self._start.state.has_served
 
     def _scan(self, text: str, stream: int) -> None:
         """`text` is whole lines."""
         text = text.replace("\xa0", " ")  # a log copied from a web page has no-break spaces
         read: Callable[[int, str, int], None]
         requests: list[str] = []  # consecutive lines about requests, which are counted together
-        for number, line in self._numbered_lines(text):
+        for number, line in self._numbered_lines(text, stream):
             if "Error:" in line:
                 read = self._parse
             elif _REQUEST in line or _OUTPUT in line or _DETAILS in line:
@@ -185,11 +205,27 @@ class LogScanner:
     def _count_requests(self, text: str) -> None:
         if _ADDED in text or _SERVED.search(text):
             self._start.saw_traffic()
+            self._notice_serving()
         if completed := len(_COMPLETED.findall(text)):
             self.completed_requests += completed
             self._start.answered(completed)
+            if self._serving:
+                self._serving.saw_answer()
+
+    def _notice_serving(self) -> None:
+        if self._serving is None and self._one_start and self._start.state.has_served:
+            self._serving = ServingLog(self._start.figures, self._writers)
 
     def _read_throughput(self, number: int, line: str, stream: int) -> None:
+        if self._serving:
+            for parsed in read_line(number, line[:_KEPT]):
+                if parsed.level != "info":
+                    self._read(parsed, stream)
+                elif stats := _OWN_THROUGHPUT.match(parsed.text):
+                    engine, prompt, generation, running = stats.groups("")
+                    has_tokens = not prompt == generation == "0.0"
+                    self._serving.saw_throughput(parsed, stream, engine, int(running), has_tokens=has_tokens)
+            return
         self._start.saw_traffic()
         self._unanswered_since = None
         for stats in _THROUGHPUT.finditer(line):
@@ -235,8 +271,18 @@ class LogScanner:
             self._read(line, stream)
 
     def _read(self, line: LogLine, stream: int) -> None:
-        if _REQUEST in line.text[:200] or (line.level == "info" and line.text.startswith(("Request ", "Generated "))):
+        if line.level != "error" and _REQUEST in line.text[:200]:
             return
+        if line.level == "info" and line.text.startswith(("Request ", "Generated ")):
+            return
+        if self._serving:
+            self._serving.read(line, stream)
+            if self._seen_serving:
+                return
+            if line.level == "info" and line.source:
+                self._serving.add_late_figures(line)
+        elif line.level == "info" and line.source and len(self._writers) < _MAX_ENGINES:
+            self._writers.add((stream, line.process))
         if line.level == "info" and not self._one_start and (opening := self._opening(line)):
             if self._begins_another_start(opening):
                 self._next_start()
@@ -246,6 +292,7 @@ class LogScanner:
         if error_of_next_start and not self._one_start:
             self._next_start()
             self._start.take(error_of_next_start, line, stream)
+        self._notice_serving()
 
     def _begins_another_start(self, opening: str) -> bool:
         has_served, has_ended = self._start.state.has_served, self._start.ending is not None

@@ -52,7 +52,7 @@ class StartLog:
         if line.text.startswith("vguard:"):
             if reported := markers.VGUARD_CAUSE.match(line.text):
                 self.reported = ReportedCause(reported["cause"], reported["summary"], Evidence(line.number, line.text))
-        elif _may_be_error(line) and (
+        elif may_be_error(line) and (
             error := self._reader.read(line, stream, self.state.phase == "serving", self.progress.stage)
         ):
             return self._read_error(error, line, stream)
@@ -68,9 +68,8 @@ class StartLog:
         broke = self.standstill.evidence and any(
             clue.signature and clue.signature.rank is Strength.DECISIVE for clue in error.clues
         )
-        fatal = error.scope == "fatal" and (error.clues or not error.frames)
-        if broke or fatal or markers.DEATH.match(line.text.lstrip(" |")):
-            self._died(line, stream)
+        if broke or reports_death(error, line):
+            self.died(line, stream)
         if error.clues and _ends_the_command(error):
             self.errors.ended_the_command = error
 
@@ -93,6 +92,10 @@ class StartLog:
         """The access log shows successful inference requests."""
         if self.death:
             return
+        if isinstance(self.ending, LoggedStop):
+            self.ending.is_doubted = self.ending.is_only_uvicorns
+        elif not self.standstill.is_hang:
+            self.reported = None
         if self.standstill.minutes_waited and not self.standstill.is_hang:
             self.standstill.end()
         self.errors.requests_answered(requests)
@@ -121,10 +124,10 @@ class StartLog:
 
     def _read_marker(self, line: LogLine, stream: int) -> None:
         text = line.text
-        if markers.DEATH.match(text) and (line.level != "warning" or text.startswith("[shutdown]")):
-            self._died(line, stream)
+        if is_death_notice(line):
+            self.died(line, stream)
         elif markers.STOP_ASKED.match(text):
-            self._stop_asked(line, stream)
+            self.stop_asked(line, stream)
         elif markers.HEADLESS.match(text):
             self.progress.headless = True
         elif markers.READY.match(text) or (self.progress.headless and markers.HEADLESS_READY.match(text)):
@@ -143,10 +146,7 @@ class StartLog:
             if not self.death and markers.CALL_FAILED.match(line.text):
                 self.errors.doubt_all()  # the workers' errors were about this call, which the engine survives
         elif markers.STOP_ASKED.match(text):
-            # Ctrl-C and SIGTERM unwind through the same frames as a crash does.
-            if self.death and self.death.text.startswith("Process ") and not self.errors.kept:
-                self.ending = None
-            self._stop_asked(line, stream)
+            self.stop_asked(line, stream)
         elif self._belongs_to_next_start(error):
             return error
         else:
@@ -166,7 +166,7 @@ class StartLog:
             signature and (signature.at_start or signature.cause is Cause.ENVIRONMENT) and _ends_the_command(error)
         )
 
-    def _died(self, line: LogLine, stream: int) -> None:
+    def died(self, line: LogLine, stream: int) -> None:
         self.alarms += 1
         if isinstance(self.ending, LoggedStop) and not self.ending.yields_to(stream):
             return
@@ -181,16 +181,20 @@ class StartLog:
             elif self.state is StartState.LOADING_AGAIN:
                 self.state = StartState.SERVING
 
-    def _stop_asked(self, line: LogLine, stream: int) -> None:
+    def stop_asked(self, line: LogLine, stream: int) -> None:
         is_ctrl_c = markers.CTRL_C.match(line.text.lstrip(" |"))
+        if is_ctrl_c and self.death and self.death.text.startswith("Process ") and not self.errors.kept:
+            self.ending = None  # Ctrl-C and SIGTERM unwind through the same frames as a crash does
         evidence = Evidence(line.number, line.text.strip())
         by_vllm = "EngineCore_DP" in line.process and bool(markers.ENGINE_SIGNALLED.match(line.text))
         if self.ending is None:
             self.ending = LoggedStop(evidence, stream, SignsOfLife() if is_ctrl_c else None, by_vllm)
+            self.ending.is_only_uvicorns = evidence.text == markers.HTTP_STOPS and not line.source
         elif isinstance(self.ending, LoggedStop):
             if self.ending.yields_to(stream):
                 self.ending = LoggedStop(evidence, stream, by_vllm=by_vllm and self.ending.by_vllm)
             elif not is_ctrl_c:
+                self.ending.is_only_uvicorns = False
                 self.ending.signs_of_life = None  # the server itself confirms the stop
 
     def _read_progress(self, line: LogLine) -> None:
@@ -215,11 +219,21 @@ class StartLog:
         self.state = StartState.LOADING_AGAIN if self.state.has_served else StartState.STARTING
 
 
-def _may_be_error(line: LogLine) -> bool:
+def may_be_error(line: LogLine) -> bool:
     if line.level == "raw":
         return "Traceback" in line.text or not markers.PROGRESS_BAR.search(line.text)
     # Ray reports a lost node or worker as a warning. Other warnings only ever quote errors.
     return line.level == "error" or (line.level == "warning" and bool(markers.RAY_LOSS.match(line.text)))
+
+
+def is_death_notice(line: LogLine) -> bool:
+    return bool(markers.DEATH.match(line.text)) and (line.level != "warning" or line.text.startswith("[shutdown]"))
+
+
+def reports_death(error: LoggedError, line: LogLine) -> bool:
+    """Whether `error`, read up to `line`, says that a process ended."""
+    is_fatal = error.scope == "fatal" and bool(error.clues or not error.frames)
+    return is_fatal or bool(markers.DEATH.match(line.text.lstrip(" |")))
 
 
 def _ends_the_command(error: LoggedError) -> bool:

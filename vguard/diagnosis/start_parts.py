@@ -58,9 +58,12 @@ class LoggedStop:
 
     by_vllm: bool = False  # vLLM may have sent the signal itself, as it does to all engines when one of them dies
 
+    is_only_uvicorns: bool = False  # one line says so, and anybody can print it
+    is_doubted: bool = False  # such a line, and requests were answered after it
+
     def yields_to(self, stream: int) -> bool:
         """Whether a later line on `stream` may tell of an earlier event. The streams can be read in either order."""
-        return self.by_vllm or (self.evidence.text == markers.HTTP_STOPS and stream != self.stream)
+        return self.by_vllm or self.is_doubted or (self.evidence.text == markers.HTTP_STOPS and stream != self.stream)
 
 
 @dataclass(frozen=True)
@@ -158,8 +161,13 @@ def with_figures_from(text: str, figures: LoggedFigures) -> LoggedFigures:
         return figures
     found: dict[str, Any] = {}
     for word, pattern in markers.FIGURES:
-        if word in text and (match := re.search(pattern, text)):
-            found.update({name: _figure(name, value) for name, value in match.groupdict().items()})
+        for match in re.finditer(pattern, text) if word in text else ():
+            for name, value in match.groupdict().items():
+                # A scheduler dump holds request ids. A false peak that is too high only makes a remedy milder.
+                figure = _figure(name, value)
+                found[name] = max(figure, found.get(name, 0)) if name.startswith("peak_") else figure
+            if "peak_" not in pattern:
+                break
     if "weights_gib" in found:  # the rank with the most weights sets the limit
         found["weights_gib"] = max(found["weights_gib"], figures.weights_gib or 0)
     running = found.pop("peak_seqs", 0)

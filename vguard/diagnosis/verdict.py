@@ -39,7 +39,12 @@ _FEATURES = (
 
 class Verdict(NamedTuple):
     diagnosis: Diagnosis
-    is_root: bool  # False: what was seen on the host may explain it better
+    rank: Strength | None = None  # of the error that it blames
+
+    @property
+    def is_root(self) -> bool:
+        """False: what was seen on the host may explain it better."""
+        return self.rank is not None and self.rank <= Strength.PRIMARY
 
 
 class _Suspect(NamedTuple):
@@ -81,9 +86,9 @@ def judge(start: StartLog, *, died: bool = False, stuck: bool = False, phase: Ph
         # The others waited for a rank that had failed, so the server did not outlive that error after all.
         best = _best([one for one in suspects if one.error.in_engine and one.rank <= Strength.PRIMARY]) or best
     if over or best or start.standstill.evidence:
-        best = _best([one for one in suspects if one.rank is Strength.DECISIVE]) or best
+        best = _best([one for one in suspects if one.rank is Strength.DECISIVE and _stays_true(one)]) or best
     if best:
-        return Verdict(_from_error(best, suspects, start, phase), best.rank <= Strength.PRIMARY)
+        return Verdict(_from_error(best, suspects, start, phase), best.rank)
 
     phase = phase or start.state.phase
     evidence: tuple[Evidence, ...] = ()
@@ -104,7 +109,13 @@ def judge(start: StartLog, *, died: bool = False, stuck: bool = False, phase: Ph
         cause, summary = Cause.NONE, "The log shows no failure"
     evidence = tuple(Evidence(item.line, _quote(item.text)) for item in evidence)
     advice = advice_from(cause, hints, start.figures)
-    return Verdict(Diagnosis(cause, phase, summary, advice, evidence, hints, start.figures), is_root=False)
+    return Verdict(Diagnosis(cause, phase, summary, advice, evidence, hints, start.figures))
+
+
+def _stays_true(suspect: _Suspect) -> bool:
+    """A hardware fault does so although the server went on for a while, unless only a stray exception reports it."""
+    error, signature = suspect.error, suspect.clue.signature
+    return not error.doubted or error.in_engine or bool(signature and signature.bare)
 
 
 def _best(suspects: list[_Suspect]) -> _Suspect | None:

@@ -17,6 +17,7 @@ from vguard.core.gpu import Gpu
 from vguard.diagnosis.host_evidence import undiagnosed
 from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
 from vguard.launch.install import Install
+from vguard.policy.death import RECENT
 from vguard.policy.events import Diagnosed, Died, RecordIncident
 from vguard.policy.state import RunConfig
 from vguard.recovery.situation import RecoveryContext
@@ -51,9 +52,12 @@ class Postmortem:
         """Always comes to an answer, if only that the cause is unknown."""
         at, incident_id, settings = time.time(), self._journal.new_id(), self._config.settings
         engine = attempt.engine
+        losses = [loss for loss in attempt.seen.losses if time.monotonic() - loss.at < RECENT]
         host = HostEvidence(
             "serving" if engine.has_served else "startup",
             death.exit_status,
+            lost_process=bool(losses),
+            first_loss=losses[0].status if losses else None,
             hang=death.hang,
             lost_peer=death.reason if death.peer_first else None,
         )

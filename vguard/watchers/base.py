@@ -1,12 +1,20 @@
 """What a watcher is given: one running vLLM to look at, and the ways to report what it saw."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vguard.engine.engine import Engine
 from vguard.host.gpu.monitor import GpuMonitor
 from vguard.policy.events import Event
 from vguard.settings import Settings
+
+
+class ProcessLoss(NamedTuple):
+    """The end of a process below the top one."""
+
+    at: float  # monotonic
+    status: int | None  # -N is signal N; None if the kernel would not say
 
 
 @dataclass
@@ -19,6 +27,7 @@ class Observations:
     hangs_unseen: str | None = None
     awaits: str | None = None  # the rank that a follower has yet to reach
     idle_since: float | None = None  # on `WatchContext.clock`; None unless the engine is known to have no work
+    losses: list[ProcessLoss] = field(default_factory=list)  # while it served
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,17 @@
 import asyncio
 import contextlib
 import logging
-import os
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 from vguard.aio import to_next_beat
 from vguard.core.samples import Health
 from vguard.engine.probes.health import ask_health
+from vguard.engine.process.exits import watch_exits
 from vguard.launch.endpoint import address_of
 from vguard.policy.death import DeathJudge
 from vguard.policy.events import BeganServing, Died
-from vguard.watchers.base import WatchContext
+from vguard.watchers.base import ProcessLoss, WatchContext
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,14 @@ async def _until_dead(watch: WatchContext) -> str:
     """Returns why the engine is taken for dead."""
     engine = watch.engine
     judge = DeathJudge(engine.log.alarms, time.monotonic())
-    with _losses([process.pid for process in engine.processes()]) as lost:
+    lost = asyncio.Event()
+
+    def on_exit(pid: int, status: int | None) -> None:
+        lost.set()
+        if pid != engine.pid:
+            watch.seen.losses.append(ProcessLoss(time.monotonic(), status))
+
+    with watch_exits([process.pid for process in engine.processes()[:MOST_WATCHED]], on_exit):
         while True:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(lost.wait(), to_next_beat(judge.pause(time.monotonic())))
@@ -88,22 +95,3 @@ async def _until_dead(watch: WatchContext) -> str:
                 if judge.is_dead(time.monotonic(), health):
                     await engine.tree.await_status()
                     return f"vLLM {health.value}"
-
-
-@contextlib.contextmanager
-def _losses(pids: list[int]) -> Iterator[asyncio.Event]:
-    """An event that is set the moment one of these processes ends. Never, on a kernel before 5.3."""
-    loop, lost = asyncio.get_running_loop(), asyncio.Event()
-
-    def on_end(fd: int) -> None:
-        loop.remove_reader(fd)
-        lost.set()
-
-    with contextlib.ExitStack() as stack:
-        for pid in pids[:MOST_WATCHED]:
-            with contextlib.suppress(OSError, AttributeError):
-                fd = os.pidfd_open(pid)
-                stack.callback(os.close, fd)
-                stack.callback(loop.remove_reader, fd)
-                loop.add_reader(fd, on_end, fd)
-        yield lost

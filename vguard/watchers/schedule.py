@@ -9,6 +9,7 @@ from vguard.watchers.hang import watch_hangs
 from vguard.watchers.ranks import watch_rank
 from vguard.watchers.restore import watch_restore
 from vguard.watchers.start import watch_start
+from vguard.watchers.survival import probe_after_alarms
 
 Watcher = Callable[[WatchContext], Coroutine[Any, Any, None]]
 
@@ -16,6 +17,7 @@ ALWAYS: dict[str, Watcher] = {"watching the other ranks": watch_rank}
 WHILE_STARTING: dict[str, Watcher] = {"watching the start": watch_start}
 WHILE_SERVING: dict[str, Watcher] = {
     "watching for hangs": watch_hangs,
+    "checking the errors in the log": probe_after_alarms,
     "watching the GPUs": watch_gpus,
     "waiting for the restore": watch_restore,
 }

@@ -1,6 +1,7 @@
 """The scanning thread, held up at will to put it behind the output."""
 
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -34,7 +35,7 @@ def test_a_stuck_scanner_holds_up_nobody_and_the_end_of_a_flood_is_scanned(log, 
     for _ in range(20):
         log.feed(TRAFFIC, 0)
     log.mark_serving()
-    log.mark_alive()
+    log.mark_alive(0)
     log.feed(as_bytes(crash(OOM)), 0)
     assert (log.alarms, log.figures.max_model_len, log.is_up) == (0, None, False)
     may_scan.set()
@@ -52,13 +53,15 @@ def test_serving_clears_the_errors_before_it_and_none_after_it(log, may_scan):
 
 
 def test_work_counts_only_against_errors_that_the_watcher_knew_of(log, may_scan):
-    log.feed(as_bytes(SERVING + worker_error(OOM)), 0)
-    log.mark_alive()
-    log.mark_alive()
+    alarmed = log.on_alarm = Mock()
+    log.feed(as_bytes(SERVING), 0)
+    log.mark_serving()
+    log.feed(as_bytes(worker_error(OOM)), 0)
+    log.mark_alive(log.alarms)
     may_scan.set()
     assert log.diagnose(DIED, ended=False).cause == "gpu_oom"
-    log.mark_alive()
-    log.mark_alive()
+    alarmed.assert_called_once()
+    log.mark_alive(log.alarms)
     assert log.diagnose(DIED, ended=False).cause == "silent_death"
 
 

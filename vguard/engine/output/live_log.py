@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 
 from vguard.core.failure import Diagnosis, HostEvidence, LoggedFigures
 from vguard.diagnosis.host_evidence import undiagnosed
@@ -32,6 +33,7 @@ class LiveLog:
         self._scanner = LogScanner(one_start=True)
         self._warned: set[str] = set()
         self.long_calls = LongCalls(logged_calls)
+        self.on_alarm: Call = lambda: None  # called in the scanning thread when `alarms` has risen
         self.bytes_seen = 0
         self.last_output = time.monotonic()
         self._changed = threading.Condition()  # guards the fields below, and is never held while scanning
@@ -70,15 +72,9 @@ class LiveLog:
     def mark_serving(self) -> None:
         self._queue_call(self._scanner.mark_serving)
 
-    def mark_alive(self) -> None:
-        known_alarms = self.alarms
-
-        def mark() -> None:
-            # The engine may have done its work before an error that was still in the backlog, unknown to the caller.
-            if self.alarms == known_alarms:
-                self._scanner.mark_alive()
-
-        self._queue_call(mark)
+    def mark_alive(self, alarms: int | None = None) -> None:
+        """The engine has worked since `self.alarms` had that value, or its present one."""
+        self._queue_call(partial(self._scanner.mark_alive, self.alarms if alarms is None else alarms))
 
     def diagnose(self, host: HostEvidence, *, ended: bool) -> Diagnosis:
         """Waits for the backlog to be scanned, so call it outside the loop."""
@@ -163,7 +159,10 @@ class LiveLog:
         if piece.skipped_lines is not None:
             self._scanner.skip(piece.skipped_lines, piece.stream)
             self._warn_once("skip", "vLLM logs faster than can be read for diagnosis; some is only passed on")
+        alarms = self.alarms
         self._scanner.feed(piece.data, piece.stream)
+        if self.alarms != alarms:
+            self.on_alarm()
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:
