@@ -25,7 +25,7 @@ T = TypeVar("T")
 THREAD_TIMEOUT = 120.0  # for the host's process limit, which counts threads, to leave room for one
 
 
-async def in_thread(call: Callable[[], T]) -> T:
+async def in_thread(call: Callable[[], T], *, thread_timeout: float = THREAD_TIMEOUT) -> T:
     """Like `asyncio.to_thread`, but a call that never returns (a dead mount, a wedged driver) cannot block the exit."""
     result: Future[T] = Future()
 
@@ -47,10 +47,20 @@ async def in_thread(call: Callable[[], T]) -> T:
         retry=retry_if_exception_type(RuntimeError),
         before_sleep=warn_once,
         wait=wait_fixed(0.5),
-        stop=stop_after_delay(THREAD_TIMEOUT),
+        stop=stop_after_delay(thread_timeout),
         reraise=True,
     )(start)
     return await asyncio.wrap_future(result)
+
+
+def start_thread(job: str, run: Callable[[], None], *, warned: bool = False) -> None:
+    """Runs a side job in a thread. At the process limit, that is reported and the running loop keeps trying."""
+    try:
+        threading.Thread(target=run, name=job, daemon=True).start()
+    except RuntimeError:
+        if not warned:
+            log.warning(f"{job} is waiting for a thread: the process limit (ulimit -u, or pids.max) is reached")
+        asyncio.get_running_loop().call_later(0.5, lambda: start_thread(job, run, warned=True))
 
 
 def to_next_beat(period: float) -> float:

@@ -142,6 +142,13 @@ int nvmlDeviceGetTemperature(device d, unsigned sensor, unsigned *out) {
     return sensor == 0 ? narrow(d, "temperature", out) : INVALID;
 }
 
+struct temperature { unsigned version, sensor, degrees; };
+
+int nvmlDeviceGetTemperatureV(device d, struct temperature *out) {
+    ENTER(ID(d));
+    return out->version == (sizeof *out | 1 << 24) && out->sensor == 0 ? narrow(d, "temperature", &out->degrees) : INVALID;
+}
+
 int nvmlDeviceGetTemperatureThreshold(device d, unsigned kind, unsigned *out) {
     ENTER(ID(d));
     return kind == 1 ? narrow(d, "slows_at", out) : NOT_SUPPORTED;

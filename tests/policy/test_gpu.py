@@ -17,8 +17,8 @@ def reading(own=72, other=0, listed=True, slows_at=None, caution=None, **figures
     )
 
 
-def warnings(*readings, tree=(VLLM,), apart=2):
-    judge = GpuWarnings()
+def warnings(*readings, tree=(VLLM,), apart=2, **kind):
+    judge = GpuWarnings(**kind)
     return [line for n, one in enumerate(readings) for line in judge.of_readings(n * apart, [one], tree)]
 
 
@@ -55,6 +55,14 @@ def test_a_neighbour_that_comes_and_goes_is_not_announced_each_time():
 def test_a_neighbour_that_nvml_does_not_list():
     (line,) = warnings(reading(listed=False), reading(other=7, listed=False))
     assert "1.0 GiB of memory left: its use has crept up by 7.0 GiB" in line
+
+
+@pytest.mark.parametrize("uses", [(74, 79.4), (74, 75, 76, 77, 78, 79.4)], ids=["one jump", "steps"])
+def test_an_extensible_cache_leaves_room_that_is_meant_to_be_taken(uses):
+    assert warnings(*map(reading, uses))
+    assert warnings(*map(reading, uses), extensible_cache=True) == []
+    assert len(warnings(*map(reading, (*uses, 79.9)), extensible_cache=True)) == 1
+    assert warnings(*(reading(use - 30) for use in (74, 75, 76, 77, 78)), extensible_cache=True)
 
 
 def test_a_slow_leak():

@@ -14,6 +14,9 @@ _NEIGHBOUR_BYTES = 256 * 2**20
 _CREEP_BYTES, _CREEP_SHARE = 512 * 2**20, 0.01
 # The allocator's cache grows in a few steps as the first large batches arrive; a leak goes on.
 _CREEP_STEPS, _STEP_BYTES = 4, 16 * 2**20
+# An extensible KV cache fills the GPU but for room that large batches are meant to take. vLLM keeps the last 512 MiB
+# from torch's allocator, so only the use of half of those is news.
+_FILLED, _LAST_RESERVE = 0.75, 256 * 2**20
 _HOT, _HOT_MARGIN, _COOLED_BY = 88, 2, 8
 _REPEAT_AFTER = 600.0
 
@@ -40,7 +43,8 @@ class _GpuHistory:
 
 
 class GpuWarnings:
-    def __init__(self) -> None:
+    def __init__(self, *, extensible_cache: bool = False) -> None:
+        self._extensible_cache = extensible_cache
         self._seen: dict[tuple[int, str], _GpuHistory] = {}
         self._said_at: dict[object, float] = {}
 
@@ -119,6 +123,8 @@ class GpuWarnings:
             growth.most, growth.steps, grown = used, growth.steps + 1, used - growth.first
             # One jump is worth a word too, if it took most of the room that there was.
             notable = growth.steps >= _CREEP_STEPS or grown > gpu.free
+            if self._extensible_cache and growth.first >= _FILLED * gpu.total:
+                notable = gpu.free < _LAST_RESERVE
             if notable and grown >= max(_CREEP_BYTES, gpu.total * _CREEP_SHARE):
                 seen.growth = _Growth(now, used, used)
                 yield (

@@ -6,6 +6,7 @@ import time
 
 from vguard.aio import to_next_beat
 from vguard.policy.gpu import GpuWarnings
+from vguard.releases.defaults import extensible_kv_cache
 from vguard.watchers.base import WatchContext
 
 log = logging.getLogger(__name__)
@@ -14,7 +15,7 @@ _TICK = 2.0
 
 
 async def watch_gpus(watch: WatchContext) -> None:
-    monitor, warnings = watch.gpus, GpuWarnings()
+    monitor, warnings = watch.gpus, GpuWarnings(extensible_cache=extensible_kv_cache(watch.engine.launch))
     # A sample from before vLLM served would make the rest of its start look like growth.
     judged = time.monotonic()
     placed: set[int] | None = None

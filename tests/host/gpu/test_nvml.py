@@ -85,6 +85,13 @@ def test_an_old_driver_without_the_second_memory_call(nvml):
     assert read(nvml)[0].free == 79 * GIB
 
 
+@pytest.mark.parametrize("missing", ["nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV"])
+def test_either_call_gives_the_temperature(nvml, missing):
+    nvml.add(temperature=71)
+    nvml.fail(stub.NO_SUCH_FUNCTION, missing)
+    assert read(nvml)[0].temperature == 71
+
+
 def test_not_supported_is_no_fault(nvml):
     nvml.add(total=None, utilization=None, temperature=None, ecc_errors=None, recovery_action=None, remap_pending=None)
     (gpu,) = read(nvml)
@@ -123,9 +130,9 @@ def test_each_fault_belongs_to_its_own_gpu(nvml):
         (stub.DRIVER_NOT_LOADED, "*", "no NVIDIA driver"),
         (stub.VERSION_MISMATCH, "*", "version mismatch"),
         (stub.UNKNOWN, "nvmlDeviceGetCount_v2", "Unknown Error"),
-        (stub.CRASH, "nvmlDeviceGetTemperature", "crashed"),
+        (stub.CRASH, "nvmlDeviceGetUtilizationRates", "crashed"),
         (stub.HANG, "nvmlInitWithFlags", "does not answer"),
-        (stub.HANG, "nvmlDeviceGetTemperature", "does not answer"),
+        (stub.HANG, "nvmlDeviceGetUtilizationRates", "does not answer"),
     ],
 )
 def test_a_sick_driver_gives_a_reason_and_leaves_no_process(nvml, how, call, reason):
@@ -188,6 +195,29 @@ def test_a_gpu_is_lost_and_comes_back(nvml, start):
     assert sample(monitor)[0].fault is None
 
 
+def test_other_recovery_actions_are_mentioned_and_stop_no_start(nvml, start):
+    nvml.add(recovery_action=5)
+    nvml.add(recovery_action=42)
+    imex, unknown = start({"--tensor-parallel-size": 2}).readings
+    assert (imex.gpu.fault, unknown.gpu.fault) == (None, None)
+    assert "IMEX domain" in imex.caution
+    assert "recovery action 42" in unknown.caution
+
+
+def test_the_reader_lets_go_of_a_gpu_that_waits_for_its_reset(nvml, start):
+    nvml.add(processes={7: GIB})
+    monitor = start()
+    (reader,) = readers()
+    nvml.set(0, recovery_action=1)
+    assert sample(monitor)[0].fault == sample(monitor)[0].fault == "it needs a reset"
+    assert is_running(reader)  # Xids still count while vLLM is on the GPU
+    nvml.set(0, processes={})
+    wait_for(lambda: not is_running(reader), "the reader to end")
+    assert monitor.gpus[0].fault == "it needs a reset"
+    nvml.set(0, recovery_action=0)
+    wait_for(lambda: monitor.gpus[0].fault is None, "the reset to be noticed")
+
+
 def test_an_xid_that_the_engine_survived_is_not_blamed(nvml, start):
     nvml.add()
     monitor = start()
@@ -203,7 +233,7 @@ def test_an_xid_that_the_engine_survived_is_not_blamed(nvml, start):
 def test_a_blocked_call_hides_old_figures_but_not_xids(nvml, start):
     nvml.add()
     monitor = start(timeout=0.4)
-    nvml.fail(stub.HANG, "nvmlDeviceGetTemperature")
+    nvml.fail(stub.HANG, "nvmlDeviceGetUtilizationRates")
     wait_for(lambda: monitor.trouble == "NVML does not answer" and not monitor.gpus, "the block to be noticed")
     nvml.xid(0, 119)
     assert wait_for(monitor.take_xids, "the Xid") == (Xid(0, 119),)

@@ -9,16 +9,19 @@ from typing import TypeVar
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
+from vguard.aio import start_thread
 from vguard.core.gpu import Gpu, Xid
 from vguard.core.launch import Launch
 from vguard.core.samples import GpuReading
-from vguard.host.gpu.nvml import NoDriver, Nvml, NvmlBlocked
+from vguard.host.gpu.nvml import NoDriver, Nvml, NvmlBlocked, ReaderNotStarted
+from vguard.host.gpu.nvml_messages import NEEDS_RESET
 from vguard.host.gpu.selection import GpusUnknown, used_gpus, visible_devices
 
 T = TypeVar("T")
 
 _LONGEST_PAUSE = 300.0
 _BLOCKED_READER_TIMEOUT = 60.0
+_INTERVALS_FOR_A_RESET = 3
 # An engine can finish the work that it had queued after the Xid that will end it.
 _XID_SURVIVED_AFTER = 60.0
 
@@ -37,14 +40,13 @@ class GpuMonitor:
         self._lock = threading.Lock()
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._nvml: Nvml | None = None
-        self._thread = threading.Thread(target=self._run, name="gpu-monitor", daemon=True)
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
         return tuple(reading.gpu for reading in self.readings)
 
     def start(self) -> None:
-        self._thread.start()
+        start_thread("the NVML reader", self._run)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -92,9 +94,13 @@ class GpuMonitor:
             try:
                 self._nvml = Nvml(self._launch.env, self._record)
                 self._sample(self._nvml)
+                pause = _INTERVALS_FOR_A_RESET * self._interval
             except NoDriver as error:
                 self._note_trouble(str(error))
                 pause = _LONGEST_PAUSE
+            except ReaderNotStarted as error:
+                self._note_trouble(str(error))
+                pause = self._interval  # a try costs nothing, and does not touch the driver
             except Exception as error:
                 if not self._stopped.is_set():
                     self._note_trouble(str(error) if isinstance(error, GpusUnknown) else f"NVML failed: {error!r}")
@@ -107,6 +113,7 @@ class GpuMonitor:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _sample(self, nvml: Nvml) -> None:
+        """Returns when a GPU is ready for its reset, which the driver refuses while any process has the GPU open."""
         visible = visible_devices(self._launch, self._with_timeout(nvml.devices))
         devices = used_gpus(self._launch, visible) or visible
         if not devices:
@@ -115,6 +122,8 @@ class GpuMonitor:
             asked_at = time.monotonic()
             self.readings = self._with_timeout(partial(nvml.read, devices))
             self.trouble, self.sampled_at = None, asked_at
+            if any(gpu.fault == NEEDS_RESET and not gpu.processes for gpu in self.gpus):
+                return
             self._wake.wait(self._interval)
             self._wake.clear()
 

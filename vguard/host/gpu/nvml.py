@@ -43,6 +43,10 @@ class NoDriver(GpusUnknown):
     pass
 
 
+class ReaderNotStarted(GpusUnknown):
+    """Most often the host's process limit is reached."""
+
+
 class NvmlBlocked(GpusUnknown):
     """The answer may still come: ask the same question again to go on waiting."""
 
@@ -66,7 +70,7 @@ class Nvml:
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
-            raise GpusUnknown(f"the NVML reader does not start: {error}") from None
+            raise ReaderNotStarted(f"the NVML reader does not start: {error}") from None
         assert self._child.stdin and self._child.stdout
         self._input, self._output = self._child.stdin, self._child.stdout
 

@@ -15,6 +15,7 @@ from typing import Any
 import pynvml as nvml
 
 from vguard.host.gpu.nvml_messages import (
+    NEEDS_RESET,
     REPORTS,
     REQUESTS,
     DeviceFigures,
@@ -29,14 +30,15 @@ from vguard.host.gpu.nvml_messages import (
 )
 
 LOST = "the driver has lost it"
-NEEDS_RESET = "it needs a reset"
 NEEDS_REBOOT = "the machine needs a reboot"
 FAULTS = {nvml.NVML_ERROR_GPU_IS_LOST: LOST, nvml.NVML_ERROR_RESET_REQUIRED: NEEDS_RESET}
 
 # By number, since older releases of pynvml lack the names.
 RECOVERY_ACTION_FIELD = 230
 RECOVERY_FAULTS = {1: NEEDS_RESET, 2: NEEDS_REBOOT, 6: NEEDS_RESET, 7: NEEDS_REBOOT}
-DRAIN_ACTIONS = (3, 4)
+DRAIN = "asks to be drained and reset"
+# IMEX shares memory between the nodes of an NVLink domain. A launch on one node may not need it, so it is no fault.
+RECOVERY_CAUTIONS = {3: DRAIN, 4: DRAIN, 5: "asks for its IMEX domain to be recovered; NVLink to other nodes may fail"}
 WHOLE_GPU = 0xFFFFFFFF
 
 _output = threading.Lock()
@@ -128,7 +130,18 @@ def caution(device: NvmlDevice, action: int | None) -> str | None:
         return "has bad memory that it could not remap; have it replaced"
     if pending:
         return "has bad memory that is remapped at its next reset"
-    return "asks to be drained and reset" if action in DRAIN_ACTIONS else None
+    if not action or action in RECOVERY_FAULTS:
+        return None
+    return RECOVERY_CAUTIONS.get(action, f"asks for recovery action {action}; see `nvidia-smi -q`")
+
+
+def temperature(device: NvmlDevice) -> int | None:
+    """The first call is missing from older drivers and releases of pynvml, and the second is to go in CUDA 14."""
+    for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+        call = getattr(nvml, name, None)
+        if call and (degrees := device.ask(call, device.board, nvml.NVML_TEMPERATURE_GPU)) is not None:
+            return int(degrees)
+    return None
 
 
 def read(device: NvmlDevice) -> DeviceFigures:
@@ -144,7 +157,7 @@ def read(device: NvmlDevice) -> DeviceFigures:
         used=used,
         free=free,
         utilization=rates.gpu if rates else None,
-        temperature=ask(nvml.nvmlDeviceGetTemperature, board, nvml.NVML_TEMPERATURE_GPU),
+        temperature=temperature(device),
         slows_at=ask(nvml.nvmlDeviceGetTemperatureThreshold, board, nvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
         ecc_errors=ask(
             nvml.nvmlDeviceGetTotalEccErrors, board, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from vguard.messages import MessageCodec
 
+NEEDS_RESET = "it needs a reset"
+
 
 class ReadDevices(NamedTuple):
     positions: tuple[int, ...]  # in the `DeviceList`
