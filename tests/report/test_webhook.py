@@ -97,6 +97,7 @@ def test_at_the_exit_a_give_up_does_not_wait_out_an_earlier_back_off():
 def test_a_stalled_receiver_bounds_both_the_backlog_and_the_exit(said):
     async def scenario(receiver):
         webhook = Webhook(receiver.url, "llama")
+        await webhook.start()
         webhook.notify(INCIDENT)
         await until(lambda: receiver.posts, "the first post")
         for notice in [RECOVERY] + [INCIDENT] * BACKLOG:
@@ -114,3 +115,10 @@ def test_quoted_text_cannot_page_a_channel_or_pose_as_a_link():
     text = webhook_body(Notice("incident", quoted), "llama", "node1", 0.0)["text"]
     assert not [mark for mark in ("<", "@here", "](", "\n") if mark in text]
     assert text.endswith("256 -> 64")
+
+
+def test_discord_gets_content_within_its_limit():
+    short, long = (webhook_body(Notice("incident", text), "llama", "node1", 0.0) for text in ("@everyone", "<" * 3000))
+    assert short["content"] == short["text"]
+    assert "@everyone" not in short["content"]
+    assert len(long["content"]) == 2000

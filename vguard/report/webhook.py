@@ -16,6 +16,7 @@ import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential
 
 from vguard import __version__
+from vguard.aio import start_thread
 from vguard.core.documents import SCHEMA, incident_document
 from vguard.core.status import Notice
 from vguard.core.text import printable
@@ -29,6 +30,7 @@ _LONGEST_PAUSE = 60.0
 _REQUEST_SECONDS = 10.0
 _CLOSE_SECONDS = 3.0
 _TEXT_CHARACTERS = 1500
+_DISCORD_CHARACTERS = 2000
 
 
 class _Undelivered(Exception):
@@ -49,7 +51,10 @@ class Webhook(Reporter):
         self._first_pause = first_pause
         self._waiting: queue.Queue[dict[str, Any]] = queue.Queue()
         self._closing = threading.Event()
-        self._thread: threading.Thread | None = None
+
+    async def start(self) -> None:
+        # Not at the first event: that may be a crash at the process limit, when no thread can be had.
+        start_thread("the webhook", self._work)
 
     def notify(self, notice: Notice) -> None:
         if self._waiting.qsize() >= BACKLOG:
@@ -57,10 +62,6 @@ class Webhook(Reporter):
                 log.warning(f"webhook: dropped an old {self._waiting.get_nowait()['event']}, as {BACKLOG} are waiting")
                 self._waiting.task_done()
         self._waiting.put(webhook_body(notice, self._name, socket.gethostname(), time.time()))
-        if self._thread is None:
-            thread = threading.Thread(target=self._work, name="webhook", daemon=True)
-            thread.start()
-            self._thread = thread
 
     async def close(self) -> None:
         self._closing.set()
@@ -105,13 +106,15 @@ class Webhook(Reporter):
 
 
 def webhook_body(notice: Notice, name: str, host: str, now: float) -> dict[str, Any]:
+    text = _for_chat(f"vguard {name} on {host}: {notice.text}")
     return {
         "schema": SCHEMA,
         "event": notice.kind,
         "name": name,
         "host": host,
         "time": now,
-        "text": _for_chat(f"vguard {name} on {host}: {notice.text}"),
+        "text": text,
+        "content": text[:_DISCORD_CHARACTERS],  # Discord rejects a body without it
         "incident": incident_document(notice.incident) if notice.incident else None,
     }
 

@@ -7,6 +7,7 @@ status file cannot be written.
 import contextlib
 import hashlib
 import json
+import math
 import os
 import socket
 import struct
@@ -56,10 +57,10 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
     path = store.folder / paths.CONTROL
     while True:
         # The folder may be on a mount that hangs, so it is touched only from a thread.
-        listener, identity = await in_thread(lambda: _listen(store.folder))
+        listener, identity = await in_thread(lambda: _listen(store.folder), thread_timeout=math.inf)
         server = await asyncio.start_server(answer, sock=listener, limit=64)
         try:
-            while identity is None or await in_thread(lambda: _identity(path)) == identity:
+            while identity is None or await in_thread(lambda: _identity(path), thread_timeout=math.inf) == identity:
                 await asyncio.sleep(_RECHECK)
         finally:
             server.close()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import time
 from collections import Counter
@@ -75,7 +76,7 @@ class Journal:
             self._to_write.clear()
             while self._writes:
                 with self.surviving("the state folder"):
-                    await in_thread(self._writes.pop(next(iter(self._writes))))
+                    await in_thread(self._writes.pop(next(iter(self._writes))), thread_timeout=math.inf)
             self._written.set()
 
     async def close(self) -> None:
