@@ -16,7 +16,7 @@ import os
 import signal
 import socket
 import sys
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Union
 
 from vguard.messages import MessageCodec
 
@@ -34,6 +34,7 @@ class RayQuestion(NamedTuple):
     seconds: int  # after which the probe ends itself
     driver_pids: tuple[int, ...] | None  # asks for the actors that their job lost, in place of the capacity
     since: float  # when that job began at the earliest, in Unix time
+    living: bool = False  # asks for that job's living workers on this machine, in place of the lost ones
 
 
 class RayImportable(NamedTuple):
@@ -65,13 +66,18 @@ class LostActors(NamedTuple):
     actors: tuple[LostActor, ...]
 
 
+class LocalWorkers(NamedTuple):
+    pids: tuple[int, ...]
+
+
+RayAnswer = Union[RayImportable, RayTrouble, RayCapacity, LostActors, LocalWorkers]  # noqa: UP007 (Python 3.9)
 QUESTIONS: MessageCodec[RayQuestion] = MessageCodec(RayQuestion)
-ANSWERS: MessageCodec[RayImportable | RayTrouble | RayCapacity | LostActors] = MessageCodec(
-    RayImportable, RayTrouble, RayCapacity, LostActors, nested=(LostActor,)
+ANSWERS: MessageCodec[RayAnswer] = MessageCodec(
+    RayImportable, RayTrouble, RayCapacity, LostActors, LocalWorkers, nested=(LostActor,)
 )
 
 
-def answer(question: RayQuestion) -> RayImportable | RayTrouble | RayCapacity | LostActors:
+def answer(question: RayQuestion) -> RayAnswer:
     try:
         ray = importlib.import_module("ray")
     except ImportError as error:
@@ -81,7 +87,8 @@ def answer(question: RayQuestion) -> RayImportable | RayTrouble | RayCapacity | 
     address = question.address
     try:
         if question.driver_pids is not None:
-            return lost_actors(ray, connect(ray, address)[1], question.driver_pids, question.since)
+            find = local_workers if question.living else lost_actors
+            return find(ray, connect(ray, address)[1], question.driver_pids, question.since)
         return RayImportable() if address is None else capacity(ray, address)
     except Exception as error:
         return RayTrouble(kind_of(error), str(error) or type(error).__name__)
@@ -134,8 +141,8 @@ def autoscales(client: Any) -> bool:
     return any(getattr(node, "instance_id", "") for node in client.get_all_node_info(timeout=10).values())
 
 
-def lost_actors(ray: Any, state: Any, pids: tuple[int, ...], since: float) -> LostActors:
-    """The actors that were lost by the job which one of these processes drove."""
+def actors_of(ray: Any, state: Any, pids: tuple[int, ...], since: float, condition: str) -> list[dict[str, Any]]:
+    """The ALIVE or DEAD actors of the job which one of these processes drove."""
     jobs = [
         job
         for job in state.job_table()
@@ -145,20 +152,29 @@ def lost_actors(ray: Any, state: Any, pids: tuple[int, ...], since: float) -> Lo
     ]
     # In a container a later start can have the same pid.
     newest = {job["DriverPid"]: job["JobID"] for job in sorted(jobs, key=lambda job: job["StartTime"])}
+    tables = [state.actor_table(None, ray.JobID.from_hex(job_id), condition) for job_id in newest.values()]
+    return [actor for table in tables for actor in table.values()]
+
+
+def local_workers(ray: Any, state: Any, pids: tuple[int, ...], since: float) -> LocalWorkers:
+    actors = actors_of(ray, state, pids, since, "ALIVE")
+    return LocalWorkers(tuple(actor["Pid"] for actor in actors if is_local(actor["Address"]["IPAddress"])))
+
+
+def lost_actors(ray: Any, state: Any, pids: tuple[int, ...], since: float) -> LostActors:
     found = []
     kind: DeathKind
-    for job_id in newest.values():
-        for actor in state.actor_table(None, ray.JobID.from_hex(job_id), "DEAD").values():
-            cause = actor["DeathCause"]
-            died = cause.actor_died_error_context
-            if cause.HasField("oom_context"):
-                kind, text = "memory", cause.oom_context.error_message
-            elif died.reason in (died.WORKER_DIED, died.NODE_DIED):
-                kind, text = "node" if died.reason == died.NODE_DIED else "worker", died.error_message
-            else:
-                continue  # ended by vLLM, or with it
-            name = actor["Name"] or actor["ActorClassName"]
-            found.append(LostActor(kind, name, actor["Address"]["IPAddress"], text[:1000]))
+    for actor in actors_of(ray, state, pids, since, "DEAD"):
+        cause = actor["DeathCause"]
+        died = cause.actor_died_error_context
+        if cause.HasField("oom_context"):
+            kind, text = "memory", cause.oom_context.error_message
+        elif died.reason in (died.WORKER_DIED, died.NODE_DIED):
+            kind, text = "node" if died.reason == died.NODE_DIED else "worker", died.error_message
+        else:
+            continue  # ended by vLLM, or with it
+        name = actor["Name"] or actor["ActorClassName"]
+        found.append(LostActor(kind, name, actor["Address"]["IPAddress"], text[:1000]))
     return LostActors(tuple(found))
 
 

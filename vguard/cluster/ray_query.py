@@ -10,6 +10,7 @@ from vguard.cluster import ray_probe
 from vguard.cluster.ray_probe import (
     ANSWERS,
     QUESTIONS,
+    LocalWorkers,
     LostActors,
     RayCapacity,
     RayImportable,
@@ -35,6 +36,7 @@ class RayReport:
     has_local_node: bool = True
     autoscales: bool = False
     deaths: tuple[ActorDeath, ...] = ()
+    workers: tuple[int, ...] = ()  # process ids on this machine
 
 
 def ask(
@@ -45,16 +47,18 @@ def ask(
     *,
     pids: Sequence[int] | None = None,
     since: float = 0.0,
+    living: bool = False,
 ) -> RayReport:
     """Blocks, and never raises. With no address, it only finds out whether Ray can be imported.
 
-    With `pids`, it asks for the actors lost by the job that one of those processes began after `since`.
+    With `pids`, it asks for the actors lost by the job that one of those processes began after `since`; with
+    `living` too, for that job's workers.
     """
     if address and (refusal := _connection_error(address)):
         return RayReport("unreachable", refusal)
     if install.python is None:
         return RayReport("other", "vLLM's interpreter is not known")
-    question = RayQuestion(address, seconds + 1, None if pids is None else tuple(pids), since)
+    question = RayQuestion(address, seconds + 1, None if pids is None else tuple(pids), since, living)
     try:
         output = subprocess.run(
             child_command(install.python, ray_probe.__name__),
@@ -82,6 +86,8 @@ def read_report(output: bytes) -> RayReport:
             return RayReport(None, "", nodes, gpus, free_gpus, other_devices, has_local_node, autoscales)
         case LostActors(actors):
             return RayReport(deaths=tuple(ActorDeath(*actor) for actor in actors))
+        case LocalWorkers(pids):
+            return RayReport(workers=pids)
     return RayReport("other", "the probe ended without an answer")
 
 

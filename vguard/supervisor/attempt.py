@@ -16,6 +16,7 @@ from vguard.host.obstacles import stale_socket
 from vguard.policy.events import Died, Event
 from vguard.settings import Settings
 from vguard.supervisor.host_record import HostRecorder
+from vguard.supervisor.ray_files import RayFiles
 from vguard.watchers.base import Observations, WatchContext
 
 CLEAR_TIMEOUT = 120.0
@@ -47,7 +48,7 @@ class Attempt:
         self._watch = WatchContext(engine, settings, gpus, self.seen, clock, post)
         self._watchers, self._start_watchers = BackgroundJobs(), BackgroundJobs()
 
-    def watch(self) -> None:
+    def watch(self, ray_files: RayFiles) -> None:
         # Imported only now that vLLM is starting: with httpx, they would delay each launch by a tenth of a second.
         from vguard.watchers import schedule
         from vguard.watchers.health import watch_health
@@ -59,6 +60,7 @@ class Attempt:
         async def on_first_answer() -> None:
             await self._begin_serving()
             start(self._watchers, schedule.WHILE_SERVING)
+            self._watchers.start("finding Ray's files", partial(ray_files.claim, self.engine, self.pids, self.began))
 
         self.engine.tree.exited.add_done_callback(
             lambda done: self._watch.report(Died(f"vLLM {describe_exit(done.result())}", exit_status=done.result()))

@@ -35,6 +35,7 @@ from vguard.supervisor.clock import WatchClock
 from vguard.supervisor.host_record import HostRecorder, fresh_gpus
 from vguard.supervisor.journal import Journal
 from vguard.supervisor.postmortem import Postmortem
+from vguard.supervisor.ray_files import RayFiles
 from vguard.supervisor.readiness import Readiness
 from vguard.watchers.base import Observations
 
@@ -56,6 +57,7 @@ class Supervisor:
     ) -> None:
         self._config, self._journal, self._outlets = config, journal, outlets
         self._readiness = Readiness(config.settings, install, facts.gpu_count)
+        self._ray_files = RayFiles(install, facts.gpu_count)
         self._state = MachineState(history)
         self._events: deque[events.Event] = deque([events.Tick()])
         self._woken = asyncio.Event()
@@ -214,7 +216,7 @@ class Supervisor:
         attempt = self._attempt = Attempt(engine, self._config.settings, self._gpus, self._clock, post)
         attempt.recorder.began_with(self._gpus_before_start)
         attempt.from_standby = spare is not None
-        attempt.watch()
+        attempt.watch(self._ray_files)
 
     async def _diagnose(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
         self.post(await self._postmortem.diagnose(attempt, death, kill=kill))

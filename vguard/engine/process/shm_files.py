@@ -53,10 +53,26 @@ def _could_be_scratch(name: str) -> bool:
     return name.startswith(("psm_", "sem.", "nccl-", "torch_", "cuda.shm.", "vllm", "VLLM", "plasma", "__KMP_"))
 
 
+def unused_queues() -> set[str]:
+    """This user's files of the kind that vLLM's message queues have, which no process in sight uses."""
+    files = {inode: name for inode, name in _listing().items() if name.startswith("psm_")}
+    unused = set()
+    for inode in _unused(set(files), all_pids()):
+        with contextlib.suppress(OSError):
+            if os.stat(path := f"{FOLDER}/{files[inode]}").st_uid == os.geteuid():
+                unused.add(path)
+    return unused
+
+
+def _unused(inodes: set[int], pids: Iterable[int]) -> set[int]:
+    return inodes.difference(*map(_used_by, pids)) if inodes else inodes
+
+
 class ShmFiles:
     def __init__(self, before: Iterable[int] | None = None) -> None:
         self.before = set(_listing() if before is None else before)
         self.ours: dict[int, str] = {}
+        self.workers: set[int] = set()  # this start's, but children of an existing Ray cluster
         self._checks: dict[int, int] = {}
         self._noted = (0, 0)
 
@@ -72,7 +88,7 @@ class ShmFiles:
         unclaimed = files.keys() - self.before - self.ours.keys()
         self._checks = {inode: self._checks.get(inode, 0) + 1 for inode in unclaimed}
         if any(thorough or checks <= MAX_CHECKS for checks in self._checks.values()):
-            for pid in pids:
+            for pid in (*pids, *self.workers):
                 self.ours = self.ours | {inode: files[inode] for inode in unclaimed & _used_by(pid)}
 
     def adopt(self, inodes: set[int]) -> None:
@@ -80,11 +96,9 @@ class ShmFiles:
         self.ours = self.ours | {inode: name for inode, name in _listing().items() if inode in inodes}
 
     def remove(self) -> None:
-        """Remove our files, except those that some process still uses."""
+        """Remove our files, except those that another process still uses. Ray ends the workers a little later."""
         files = _listing()
         left = {inode for inode, name in self.ours.items() if files.get(inode) == name}
-        for pid in all_pids() if left else ():
-            left -= _used_by(pid)
-        for inode in left:
+        for inode in _unused(left, all_pids() - self.workers):
             with contextlib.suppress(OSError):
                 os.unlink(f"{FOLDER}/{files[inode]}")
