@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.preflight import GIB, LLAMA_8B, VISION, checked, gpus, launch, write_model
 from vguard.checkpoint.config import describe
 from vguard.checkpoint.files import read_model
+from vguard.checkpoint.location import hub_cache
 from vguard.checkpoint.weights import size_by_name
 from vguard.core.facts import Facts
 
@@ -227,3 +228,38 @@ def test_no_config_crashes_the_reader_or_a_rule(changes):
     model = describe(subject, {**LLAMA_8B, **changes})
     assert model.heads is None or model.heads > 0
     checked(subject, Facts(model=model, **gpus(3)))
+
+
+@pytest.mark.parametrize(
+    ("env", "folder"),
+    [
+        ({"HF_HOME": "$DISK/hf"}, "/data/hf/hub"),
+        ({"HF_HUB_CACHE": "${DISK}2/$UNSET"}, "/data2/$UNSET"),
+        ({"XDG_CACHE_HOME": "~/$TEAM"}, "/home/me/ml/huggingface/hub"),
+        ({"HF_HUB_CACHE": "~"}, "/home/me"),
+    ],
+)
+def test_the_caches_path_is_expanded_from_vllms_environment(env, folder):
+    assert str(hub_cache({"DISK": "/data", "TEAM": "ml", "HOME": "/home/me", **env})) == folder
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pooling", "expected"),
+    [
+        ("LlamaForCausalLM", None, (False, False)),
+        ("LlamaModel", None, (True, False)),
+        ("LlamaForSequenceClassification", None, (True, False)),
+        ("LlamaForCausalLM", {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}, (True, False)),
+        ("LlamaForCausalLM", {"pooling_mode_mean_tokens": True}, (True, True)),
+        ("LlamaForCausalLM", {"pooling_mode": "cls"}, (True, True)),
+        ("LlamaForCausalLM", ["damaged"], (True, False)),
+    ],
+)
+def test_a_pooling_model_is_told_by_its_files(tmp_path, architecture, pooling, expected):
+    write_model(tmp_path, {**LLAMA_8B, "architectures": [architecture]})
+    if pooling:
+        (tmp_path / "modules.json").write_text("[]")
+        (tmp_path / "1_Pooling").mkdir()
+        (tmp_path / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    model = read_model(launch(model=tmp_path)).model
+    assert (model.may_pool, model.pools_whole_prompt) == expected

@@ -77,12 +77,12 @@ def test_degrade_off_restarts_unchanged(guard, standin):
 
 
 def test_a_killed_engine_is_a_silent_death(guard, standin):
-    running = guard.serve()
+    running = guard.serve("--max-num-seqs", "64")
     running.wait_until_serving()
     os.kill(standin.starts[0]["children"][0], signal.SIGKILL)
     running.wait_until_serving(2)
     assert running.said("cause: silent_death")
-    assert running.said("change --max-num-seqs")
+    assert running.said("change --max-num-seqs: 64 -> 32")
 
 
 def test_a_dead_engine_behind_a_living_server_is_found_by_health(guard, standin):

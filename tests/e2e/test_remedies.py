@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 
 import httpx
 import pytest
@@ -72,14 +74,14 @@ def test_ray_timeout_is_cured_if_its_rule_is_skipped(play, guard, standin):
 
 
 def test_a_vanished_engine_comes_back_degraded_and_accepts_the_same_requests(play, guard, standin):
-    running = play("engine-vanished", when="not arg('--max-num-seqs')")
+    running = play("engine-vanished", when="not arg('--mm-processor-cache-gb')")
     running.wait_until_serving()
     fatal_request(running)
     running.wait_until_serving(2)
     assert (running.complete().status_code, running.stop()) == (200, 0)
     assert causes(guard) == ["silent_death"]
-    assert added(standin) == ["--max-num-seqs=8", "--mm-processor-cache-gb=1"]
-    assert set(running.status()["degraded"]) == {"--max-num-seqs", "--mm-processor-cache-gb"}
+    assert added(standin) == ["--mm-processor-cache-gb=2"]  # with no GPU to be seen, the default sequences are unknown
+    assert set(running.status()["degraded"]) == {"--mm-processor-cache-gb"}
 
 
 def test_an_image_count_that_fails_is_proposed(play, guard, standin):
@@ -120,3 +122,20 @@ def test_recovery_converges_across_runs_of_vguard_and_undoes_what_breaks_the_sta
     run().wait_until_serving()
     cut, fewer = "--gpu-memory-utilization=0.85", "--max-num-seqs=32"
     assert [[word for word in start["argv"] if "=" in word] for start in standin.starts] == [[], [cut, fewer], [fewer]]
+
+
+def test_a_new_run_drops_a_guess_that_has_served_for_a_day(guard, standin):
+    args = ("--max-num-seqs", "64")
+    port = free_port()
+    running = guard.serve(*args, port=port)
+    running.wait_until_serving()
+    os.kill(standin.starts[0]["children"][0], signal.SIGKILL)
+    running.wait_until_serving(2)
+    assert (added(standin), running.stop()) == (["--max-num-seqs=32"], 0)
+    [path] = guard.state_dir.glob("*/history.json")
+    history = json.loads(path.read_text())
+    path.write_text(json.dumps(history | {"served_at": history["served_at"] - 86400, "failures": []}))
+    running = guard.serve(*args, port=port)
+    running.wait_until_serving()
+    assert running.said("saved settings are dropped (--max-num-seqs): a guess ends after a day")
+    assert standin.starts[2]["argv"] == standin.starts[0]["argv"]

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vguard.core.facts import Facts
 from vguard.core.failure import Cause, Diagnosis, Hang, LoggedFigures, Obstacle
 from vguard.core.version import Version
 from vguard.launch.read import read_serve
@@ -98,7 +99,10 @@ def test_a_hopeless_launch_is_78_unless_it_has_served():
     for run in (fresh, proven):
         run.start()
         run.crash(Cause.INVALID_ARGS)
-    assert (fresh.state.outcome, proven.state.outcome) == (78, 75)
+    assert (fresh.state.outcome, proven.state.outcome) == (78, None)
+    proven.start()
+    proven.crash(Cause.INVALID_ARGS)
+    assert proven.state.outcome == 75
 
 
 def test_waiting_spends_no_budget():
@@ -331,3 +335,24 @@ def test_invariants_hold_in_any_order_of_events(data, mode, budget):
             break
         # Something is always under way, so it cannot wait for ever with vLLM down.
         assert owed or run.state.due is not None or run.state.run_state in (RunState.STARTING, RunState.SERVING)
+
+
+@pytest.mark.parametrize(("served", "sequences"), [(86399, 32), (86400, 64)])
+def test_a_requested_restart_after_a_day_drops_a_guess(served, sequences):
+    run = Run("--max-num-seqs", "64")
+    run.serve()
+    run.crash(Cause.SILENT_DEATH)
+    run.serve()
+    said = [say.text for say in of(run.send(e.RestartAsked(), after=served), e.Say)]
+    run.send(e.Cleared())
+    assert run.start().get("--max-num-seqs") == sequences
+    assert any("--max-num-seqs: 32 -> 64" in line for line in said) == (sequences == 64)
+
+
+def test_a_remedy_is_checked_against_what_preflight_found():
+    run = Run("-tp", "2")
+    run.policy = replace(run.policy, facts=Facts(platform="cpu"))
+    for _ in range(2):
+        run.serve()
+        run.crash(Cause.NCCL_ERROR)
+    assert [change.name for change in run.state.history.degraded] == ["--disable-custom-all-reduce"]

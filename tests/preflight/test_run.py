@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.preflight import GIB, LLAMA_8B, MIB, VISION, checked, facts_for, gpus, launch
+from tests.preflight import GIB, LLAMA_8B, MIB, VISION, checked, facts_for, found, gpus, launch, severity
 from tests.support import shared_file
 from vguard.cli.views.check import check_document, check_text
 from vguard.core.facts import Facts, VllmSupport
+from vguard.core.gpu import Gpu
 from vguard.host.facts import gather_facts
 from vguard.launch.install import inspect_install
 from vguard.launch.read import read_command, read_serve
@@ -105,3 +106,38 @@ def test_no_arguments_crash_a_rule_or_the_report(sizes, switches, version, confi
     document = json.loads(json.dumps(check_document(subject, findings, fit, str), allow_nan=False))
     assert len(document["findings"]) == len(findings)
     assert ("vLLM would fail" in check_text(subject, findings, fit, str, 80)) == bool(errors(findings))
+
+
+@pytest.mark.parametrize("version", ["0.36.0", None])
+def test_a_flag_that_may_be_new_is_not_said_to_be_missing(version):
+    [finding] = found("unknown-flag", "--model-share-config {}", version)
+    assert finding.message == "vguard does not know --model-share-config, which may have come after vLLM 0.35.0."
+    assert finding.remedy.startswith("Keep it if")
+
+
+@pytest.mark.parametrize(
+    ("rule", "args"),
+    [
+        ("bad-argument", "--dtype fp6"),
+        ("bad-argument", "--seed abc"),
+        ("unknown-flag", "--swap-space 1"),
+        ("batched-tokens", "--no-enable-chunked-prefill --max-model-len 2048 --max-num-batched-tokens 1024"),
+    ],
+)
+def test_what_is_known_of_one_release_is_not_stated_of_a_newer_one(rule, args):
+    [known], [newer] = found(rule, args), found(rule, args, "0.36.0")
+    assert newer.message == f"{known.message} That is so in vLLM 0.35.0; vLLM 0.36.0 may differ."
+    assert newer.remedy == f"If vLLM rejects it: {known.remedy}"
+
+
+@pytest.mark.parametrize(
+    ("args", "version", "name", "expected"),
+    [
+        ("", "0.35.0", "NVIDIA GB10", "warning"),
+        ("--gpu-memory-utilization 0.8", "0.35.0", "NVIDIA GB10", None),
+        ("", "0.33.0", "NVIDIA GB10", None),
+        ("", "0.35.0", "NVIDIA GB200", None),
+    ],
+)
+def test_a_cache_without_a_limit_on_unified_memory(args, version, name, expected):
+    assert severity("unified-memory", args, version, used_gpus=(Gpu(0, "GPU-0", name),)) == expected

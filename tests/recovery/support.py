@@ -2,19 +2,24 @@
 
 import shlex
 
-from vguard.core.facts import ModelFacts
+from vguard.core.facts import ModelFacts, ModelShape
 from vguard.core.failure import Cause, Diagnosis, LoggedFigures
 from vguard.core.gpu import Gpu
 from vguard.core.version import parse_version
 from vguard.launch.read import read_command, read_serve
 from vguard.policy.exit_status import give_up_status
-from vguard.recovery.history_updates import resumed, served
+from vguard.recovery.history_updates import rechecked, resumed, served
 from vguard.recovery.plan import plan
 from vguard.recovery.situation import RecoveryContext
 
 GIB = 2**30
 TEXT = ModelFacts(multimodal=False, max_len=32768)
 VISION = ModelFacts(multimodal=True, max_len=32768)
+ENCODER = ModelFacts(multimodal=False, max_len=8192, encoder="only", may_pool=True)
+EMBEDDER = ModelFacts(multimodal=False, max_len=8192, may_pool=True, pools_whole_prompt=True)
+SPEECH = ModelFacts(multimodal=True, max_len=448, encoder="with-decoder")
+MAMBA = ModelFacts(multimodal=False, max_len=32768, shape=ModelShape("hybrid", 48, 12, 2, 256, state_size=2**19))
+SPARK = Gpu(0, "GPU-0", "NVIDIA GB10")  # NVML gives no sizes for it
 
 
 def gpu(used=0.9, fault=None, index=0):
@@ -66,7 +71,9 @@ class Story:
     def resume(self):
         """vguard exits and is started again."""
         self.history, line = resumed(self.history, self.base, self.degrade)
-        return line
+        facts = RecoveryContext(self.degrade, self.now, **self.context).facts
+        self.history, lines = rechecked(self.history, self.base, facts, self.now)
+        return "; ".join(filter(None, (line, *lines))) or None
 
     @property
     def outcome(self):

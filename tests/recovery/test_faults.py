@@ -3,7 +3,7 @@
 import pytest
 
 from tests.recovery.support import TEXT, VISION, Story, gpu
-from vguard.core.failure import Hint
+from vguard.core.failure import Cause, Hint
 from vguard.recovery import names
 from vguard.recovery.names import ASYNC, BACKEND, BATCH, EAGER, MM_LIMIT, RAY_GET, RAY_SUBMIT, SEQUENCES, USE_V1
 from vguard.recovery.plan import MAX_WAITS
@@ -108,7 +108,7 @@ def test_an_exception_that_points_nowhere_costs_no_feature():
 
 
 def test_nccl_at_start():
-    story = Story("-tp 2")
+    story = Story("-tp 2", "0.10.2")
     taken = [story.fail_start("nccl_error") for _ in range(4)]
     assert taken == [{}, {names.NO_CUSTOM_ALL_REDUCE: True}, {names.NO_P2P: "1"}, {}]
     assert story.outcome == 75
@@ -161,9 +161,10 @@ def test_a_path_that_has_served_is_waited_for():
 
 
 @pytest.mark.parametrize(
-    ("gpus", "outcomes"), [((gpu(),), ["restart", 75]), ((gpu(), gpu(fault="lost", index=1)), [75]), ((), [75])]
+    ("gpus", "outcomes"),
+    [((gpu(),), ["restart", 75]), ((gpu(), gpu(fault="lost", index=1)), [75]), ((), ["restart", 75])],
 )
-def test_hardware_gets_one_retry_if_nvml_reports_it_usable(gpus, outcomes):
+def test_hardware_gets_one_retry_unless_nvml_confirms_the_fault(gpus, outcomes):
     story = Story(gpus=gpus)
     assert [(story.crash("gpu_hardware"), story.outcome)[1] for _ in outcomes] == outcomes
 
@@ -189,7 +190,17 @@ def test_what_no_restart_can_help_is_78_unless_the_command_has_served(cause):
     story = Story()
     assert (story.fail_start(cause), story.outcome) == ({}, 78)
     story.serve()
-    assert (story.fail_start(cause), story.outcome) == ({}, 75)
+    assert [(story.fail_start(cause), story.outcome) for _ in range(2)] == [({}, "restart"), ({}, 75)]
+
+
+@pytest.mark.parametrize("cause", Cause)
+@pytest.mark.parametrize("hints", [(), (Hint.WEIGHTS,)])
+@pytest.mark.parametrize("phase", ["startup", "serving"])
+def test_one_log_never_ends_a_command_that_has_served(cause, hints, phase):
+    story = Story(degrade="off")
+    story.serve()
+    story.fail(cause, phase, hints)
+    assert story.plan.action != "give_up"
 
 
 def test_a_missing_model_is_78():
@@ -256,3 +267,46 @@ def test_another_ranks_failure_counts_towards_nothing():
     before = story.history
     story.fail_start("silent_death", Hint.PEER_LOST)
     assert (story.outcome, story.history) == ("restart", before)
+
+
+UNFUSED = {"pass_config": {"fuse_allreduce_rms": False}}
+
+
+@pytest.mark.parametrize(
+    ("args", "version", "env", "more"),
+    [
+        ("", "0.10.2", {names.SYMM_MEM: "1"}, {names.SYMM_MEM: "0"}),
+        ("", "0.15.1", {}, {names.SYMM_MEM: "0"}),
+        ("", "0.28.0", {names.SYMM_MEM: "0"}, {names.COMPILATION: UNFUSED}),
+        ("--enforce-eager", "0.35.0", {}, {names.SYMM_MEM: "0", names.FLASHINFER: "0"}),
+        ("", None, {}, {names.SYMM_MEM: "0", names.FLASHINFER: "0"}),
+        (
+            "-cc.mode 3",
+            "0.36.0",
+            {names.FLASHINFER_PCIE: "1", names.SYMM_MEM: "0"},
+            {names.FLASHINFER: "0", names.FLASHINFER_PCIE: "0", names.COMPILATION: {"mode": 3, **UNFUSED}},
+        ),
+    ],
+)
+def test_every_way_around_nccls_all_reduce_is_turned_off(args, version, env, more):
+    story = Story(f"-tp 2 {args}", version, env)
+    assert crashes(story, 2, "nccl_error")[1] == {names.NO_CUSTOM_ALL_REDUCE: True, **more}
+    assert story.resume() is None
+
+
+@pytest.mark.parametrize(
+    ("version", "private", "reaches"), [("0.16.0", False, False), ("0.16.0", True, True), ("0.17.0", False, True)]
+)
+def test_nccl_variables_are_set_only_where_they_reach_rays_workers(version, private, reaches):
+    story = Story(RAY, version, private_ray=private)
+    crashes(story, 4, "nccl_error", Hint.MULTICAST)
+    assert (names.NVLS in story.degraded, names.NO_P2P in story.degraded) == (reaches, reaches)
+
+
+def test_the_metrics_of_speculation_go_with_it():
+    story = Story(f"{SPECULATING} {names.SPECULATION_METRICS} summary")
+    assert crashes(story, 2, "cuda_fault")[1] == {"--speculative-config": None, names.SPECULATION_METRICS: "none"}
+
+
+def test_a_newer_release_gets_the_timeout_that_the_newest_known_one_reads():
+    assert Story(RAY, "0.36.0").crash("ray_timeout") == {names.STEP_TIMEOUT: "600"}

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.recovery.support import VISION, Story, launch_of
+from tests.recovery.support import ENCODER, VISION, Story, launch_of
 from vguard.core.launch import Change
 from vguard.recovery.history_updates import DAY, fingerprint, reset, resumed, stopped, without_failure
-from vguard.recovery.names import BATCH, LENGTH, SEQUENCES, UTILIZATION
+from vguard.recovery.names import BATCH, LENGTH, SEQUENCES, SYMM_MEM, UTILIZATION
 
 ARGS = "--max-num-seqs 64 --api-key first-secret"
 
@@ -63,7 +63,7 @@ def test_an_edited_history_cannot_change_what_recovery_may_not(story, name, valu
 
 
 def test_a_day_of_stable_serving_and_a_reset_drop_the_settings(story):
-    assert stopped(story.history, DAY - 1) == story.history
+    assert stopped(story.history, DAY - 1).steps == story.history.steps
     for history in (stopped(story.history, DAY), reset(story.history)):
         assert (history.changes, history.failures, history.has_served) == ((), (), True)
         assert history.fingerprint == story.history.fingerprint
@@ -98,3 +98,26 @@ def test_a_refund_undoes_the_step_and_forgets_the_failure(story):
     story.crash("cuda_fault")
     story.history, undos = without_failure(story.history, story.now)
     assert (undos, story.crash("cuda_fault")) == ((), {})
+
+
+def test_saved_steps_that_fail_preflight_are_dropped_and_earlier_ones_kept(story):
+    first = story.degraded
+    step = replace(story.history.steps[0], remedy="smaller-batches", changes=(Change(BATCH, 1024, 16, ""),))
+    story.history = replace(story.history, steps=(*story.history.steps, step))
+    assert story.resume() == f"saved settings are dropped ({BATCH}): they do not pass the check batch-sequences"
+    assert story.degraded == first
+
+
+def test_a_saved_batch_below_an_encoders_length_is_dropped(story):
+    story.context["model"] = ENCODER
+    assert "batched-tokens" in story.resume()
+    assert story.degraded == {}
+
+
+def test_a_variable_that_the_user_has_set_since_is_not_overridden():
+    story = Story("-tp 2")
+    story.crash("nccl_error"), story.crash("nccl_error")
+    assert story.degraded[SYMM_MEM] == "0"
+    story.base = launch_of("-tp 2", env={SYMM_MEM: "1"})
+    assert SYMM_MEM in story.resume()
+    assert story.degraded == {}

@@ -55,7 +55,7 @@ def test_trouble_from_outside_is_not_blamed_on_the_step(cause):
 
 
 def test_undoing_never_returns_to_a_start_that_failed():
-    story = Story(LIMITS)
+    story = Story(LIMITS, "0.33.0")
     story.fail_start("gpu_oom", Hint.GRAPH_CAPTURE)
     story.fail_start("gpu_oom", Hint.GRAPH_CAPTURE)
     assert story.fail_start("invalid_args") == {"--max-cudagraph-capture-size": None, EAGER: True}

@@ -65,6 +65,7 @@ def describe(launch: Launch, config: Config, *, current: bool = True) -> ModelFa
         model_type=_text(config.get("model_type")),
         architecture=architecture,
         encoder=_encoder(config),
+        may_pool=_encoder(config) == "only" or not (architecture or "").endswith(_GENERATORS),
         has_experts=_has_experts(config),
         dtype=next(filter(None, (_text(c.get(k)) for c in (config, text) for k in ("dtype", "torch_dtype"))), None),
         quantization=_quantization(config) or _quantization(text),

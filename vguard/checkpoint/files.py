@@ -67,7 +67,7 @@ def _read(launch: Launch, name: str, location: ModelLocation) -> ModelFacts:
     except RecursionError:
         raise DamagedFile(f"{source.folder / 'config.json'} is nested too deeply") from None
     if location.folder:
-        model = _with_other_lengths(launch, location.folder, model)
+        model = _with_pooling(location.folder, _with_other_lengths(launch, location.folder, model))
     folder = (location.cache and snapshot(launch, location.cache, name)) or location.folder
     return replace(model, weights=weigh(launch, folder, config, model)) if folder else model
 
@@ -84,6 +84,19 @@ def _with_other_lengths(launch: Launch, folder: Path, model: ModelFacts) -> Mode
         if stated and stated < (model.max_len or 0):
             return replace(model, length_certain=False)
     return model
+
+
+def _with_pooling(folder: Path, model: ModelFacts) -> ModelFacts:
+    """A Sentence Transformers model pools even if it calls itself ForCausalLM."""
+    if not os.path.exists(folder / "modules.json"):
+        return model
+    try:
+        pooling = read_json(folder / "1_Pooling" / "config.json") or {}
+    except DamagedFile:
+        pooling = {}
+    modes = [str(pooling.get("pooling_mode")), *(key for key, value in pooling.items() if value is True)]
+    whole = any(word in mode for mode in modes for word in ("mean", "cls"))
+    return replace(model, may_pool=True, pools_whole_prompt=whole)
 
 
 def _stated(path: Path, key: str) -> int | None:

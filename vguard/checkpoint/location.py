@@ -10,6 +10,7 @@ from vguard.core.launch import Launch
 from vguard.releases import defaults, features
 
 _REPOSITORY = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{([^}]+)\})", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -82,11 +83,15 @@ def snapshot(launch: Launch, cache: Path, name: str) -> Path | None:
 
 
 def hub_cache(env: Mapping[str, str]) -> Path:
-    home = env.get("HF_HOME") or os.path.join(env.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    home = _expanded(env.get("HF_HOME") or os.path.join(env.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"), env)
     cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
-    if cache.startswith("~/") and env.get("HOME"):
-        return Path(env["HOME"], cache[2:])
-    return Path(os.path.expanduser(cache))
+    return Path(_expanded(cache, env))
+
+
+def _expanded(path: str, env: Mapping[str, str]) -> str:
+    """`~` and then `$NAME`, as huggingface_hub expands them, but from vLLM's environment and not from vguard's."""
+    path = env["HOME"] + path[1:] if path.partition("/")[0] == "~" and env.get("HOME") else os.path.expanduser(path)
+    return _VARIABLE.sub(lambda match: env.get(match[1] or match[2], match[0]), path)
 
 
 def is_offline(env: Mapping[str, str]) -> bool:

@@ -43,6 +43,8 @@ class ModelFacts:
     model_type: str | None = None
     architecture: str | None = None
     encoder: Literal["only", "with-decoder"] | None = None
+    may_pool: bool = False  # vLLM may run it as an embedding, reranking or classifying model without being told to
+    pools_whole_prompt: bool = False  # by the mean or the first token, which needs the prompt in one step
     has_experts: bool = False
     dtype: str | None = None
     quantization: str | None = None

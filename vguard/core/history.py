@@ -30,6 +30,7 @@ class AppliedRemedy:
 class History:
     fingerprint: str = ""  # of the command and version that all this is about
     served_at: float | None = None  # when vLLM last began to serve
+    stopped_at: float | None = None  # when that serving ended, if it was on request
     pinned_length: int | None = None  # what `--max-model-len auto` first came to
     first_peak: int | None = None  # the most requests seen at once before the first failure under load
     steps: tuple[AppliedRemedy, ...] = ()

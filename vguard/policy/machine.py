@@ -237,7 +237,7 @@ def _plan(config: RunConfig, state: MachineState, event: Diagnosed) -> Plan:
         # No new standby is made until vLLM serves, so this happens once.
         return Plan("wait", "the standby may be to blame, so the next start is cold and unchanged", state.history)
     try:
-        return plan(event.diagnosis, config.base, state.history, event.context)
+        return plan(event.diagnosis, config.base, state.history, replace(event.context, host=config.facts))
     except Exception as error:  # a fault of ours must not keep vLLM down
         reason = f"restarting unchanged, as no remedy could be worked out: {error!r}"
         return Plan("restart", reason, state.history)
@@ -338,8 +338,17 @@ def _shut_down(config: RunConfig, state: MachineState, now: float, number: int, 
 def _restart(config: RunConfig, state: MachineState, _: RestartAsked, now: float) -> Result:
     if config.observes:
         return state, []
+    state, expiry = _drop_expired_guesses(config, state, now)
     state, actions = _shut_down(config, state, now, signal.SIGTERM, "restarting on request")
-    return state, [HoldRequests(), *actions]
+    return state, [HoldRequests(), *actions, *expiry]
+
+
+def _drop_expired_guesses(config: RunConfig, state: MachineState, now: float) -> Result:
+    if state.run_state is not RunState.SERVING or now - state.since < history_updates.DAY:
+        return state, []
+    history = history_updates.without_guesses(state.history, config.base, config.facts)
+    undone = history_updates.differences(state.history, history, f"undone: {history_updates.EXPIRED}")
+    return replace(state, history=history), [*(Say(f"change {step}") for step in undone), SaveHistory(history)]
 
 
 def _stop(config: RunConfig, state: MachineState, event: StopAsked, now: float) -> Result:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from vguard.core.facts import Facts
 from vguard.core.failure import Cause
 from vguard.core.history import History
 from vguard.core.launch import Launch
@@ -34,6 +35,7 @@ class RunConfig:
     settings: Settings
     base: Launch  # the user's launch, with preflight's fixes
     address: str | None = None  # None if it cannot be probed
+    facts: Facts = field(default_factory=Facts)  # as preflight found them; remedies are checked against them
 
     @property
     def observes(self) -> bool:

@@ -1,11 +1,12 @@
 """How a rule is declared. The rule reference is generated from these declarations."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vguard.core.facts import Facts
 from vguard.core.finding import Finding, Severity
 from vguard.core.launch import Change, Launch
+from vguard.releases.known import is_known, treated_as
 
 Findings = Iterator[Finding]
 Check = Callable[[Launch, Facts], Findings]
@@ -44,6 +45,18 @@ def warning(message: str, remedy: str) -> Finding:
 
 def note(message: str, remedy: str = "") -> Finding:
     return Finding("", "note", message, remedy)
+
+
+def hedged(finding: Finding, launch: Launch) -> Finding:
+    """A finding that depends on the release, which says so where vguard does not know the release."""
+    if is_known(launch.version):
+        return finding
+    this = f"vLLM {launch.version}" if launch.version else "this vLLM"
+    return replace(
+        finding,
+        message=f"{finding.message} That is so in vLLM {treated_as(launch.version)}; {this} may differ.",
+        remedy=f"If vLLM rejects it: {finding.remedy}",
+    )
 
 
 def degree(launch: Launch, kind: str) -> int:

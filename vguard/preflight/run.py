@@ -5,8 +5,9 @@ from dataclasses import replace
 from vguard.core.facts import Facts
 from vguard.core.finding import Finding, Severity
 from vguard.core.launch import Launch
-from vguard.preflight.rule import Rule
-from vguard.preflight.rules import arguments, batches, host, memory, model, parallel, ray, shm, variables
+from vguard.preflight.rule import Rule, hedged
+from vguard.preflight.rules import arguments, batches, conflicts, host, memory, model, parallel, ray, shm, variables
+from vguard.releases.known import is_known, treated_as
 
 RULES = (
     arguments.vllm_version,
@@ -17,6 +18,7 @@ RULES = (
     arguments.tool_parser,
     batches.batched_tokens,
     batches.batch_sequences,
+    conflicts.conflicting_flags,
     parallel.gpu_count_rule,
     parallel.parallel_sizes,
     parallel.attention_heads,
@@ -27,6 +29,7 @@ RULES = (
     model.quantization,
     memory.weights_fit,
     memory.kv_cache_fit,
+    memory.unified_memory,
     ray.ray_timeout,
     ray.ray_missing,
     ray.ray_cluster,
@@ -58,9 +61,18 @@ def run_rules(launch: Launch, facts: Facts, skip: frozenset[str] = frozenset()) 
 
 def run_rule(rule: Rule, launch: Launch, facts: Facts) -> list[Finding]:
     try:
-        findings = list(rule.check(launch, facts))
+        findings = _findings(rule, launch, facts)
     except Exception as error:  # a bug of ours must not stop a launch
         return [Finding(rule.id, "note", f"This check failed to run: {error!r}.", "Please report this as a bug.")]
     # A script or a wrapper may give vLLM other variables, or another machine. --omni starts another program.
     gravest: Severity = "warning" if launch.opaque or "--omni" in launch.words else "error"
     return [replace(f, rule=rule.id, severity=gravest if f.severity == "error" else f.severity) for f in findings]
+
+
+def _findings(rule: Rule, launch: Launch, facts: Facts) -> list[Finding]:
+    findings = list(rule.check(launch, facts))
+    if is_known(launch.version) or not findings:
+        return findings
+    as_known = rule.check(replace(launch, version=treated_as(launch.version)), facts)
+    refused = {finding.message for finding in as_known if finding.severity == "error"}
+    return [hedged(f, launch) if f.severity == "warning" and f.message in refused else f for f in findings]

@@ -5,16 +5,19 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 
+from vguard.core.facts import Facts
 from vguard.core.failure import LoggedFigures
 from vguard.core.history import AppliedRemedy, History
 from vguard.core.launch import Change, Launch
 from vguard.launch.edit import can_change
 from vguard.launch.secrets import Scrubber
-from vguard.recovery import names
+from vguard.preflight.objections import objections
+from vguard.recovery import guesses, names
 from vguard.recovery.situation import Degrade
 from vguard.releases.defaults import is_multi_node
 
 DAY = 86400.0
+EXPIRED = "a guess ends after a day of stable serving"
 
 
 def fingerprint(launch: Launch) -> str:
@@ -29,7 +32,7 @@ def fingerprint(launch: Launch) -> str:
         *launch.program,
         *launch.words,
         json.dumps(options, sort_keys=True, default=str),  # holds what --config says
-        *(f"{name}={launch.env[name]}" for name in names.VARIABLES if name in launch.env),
+        *(f"{name}={launch.env[name]}" for name in names.FINGERPRINTED if name in launch.env),
     ]
     return _digest([scrub(part) for part in parts])
 
@@ -69,12 +72,46 @@ def _applies(saved: History, base: Launch) -> bool:
     """The file can be edited, and what it says goes onto vLLM's command line."""
     if saved.changes and is_multi_node(base):
         return False
-    return all(
-        change.name in names.FLAGS and not base.opaque and can_change(base, change.name, change.new)
-        if change.is_flag
-        else change.name in names.VARIABLES and isinstance(change.new, str) and change.new.isdecimal()
-        for change in saved.changes
-    )
+    return all(_may_make(change, base) for change in saved.changes)
+
+
+def _may_make(change: Change, base: Launch) -> bool:
+    if change.is_flag:
+        return change.name in names.FLAGS and not base.opaque and can_change(base, change.name, change.new)
+    as_before = change.name in names.FINGERPRINTED or change.old == base.get(change.name)
+    return change.name in names.VARIABLES and as_before and isinstance(change.new, str) and change.new.isdecimal()
+
+
+def rechecked(history: History, base: Launch, facts: Facts, now: float) -> tuple[History, list[str]]:
+    """A resumed history without expired guesses and steps that fail preflight, and the lines that say so."""
+    current = without_guesses(history, base, facts) if has_served_a_day(history, now) else history
+    passing, objection = _passing(current, base, facts)
+    lines = _dropped(differences(history, current, ""), EXPIRED), _dropped(differences(current, passing, ""), objection)
+    return passing, [line for line in lines if line]
+
+
+def has_served_a_day(history: History, now: float) -> bool:
+    """Whether the last start served for a day. One whose end vguard did not see is taken to have lasted until now."""
+    if history.served_at is None:
+        return False
+    failures = (failure.time for failure in history.failures if failure.time > history.served_at)
+    return min(now, history.stopped_at or now, *failures) - history.served_at >= DAY
+
+
+def without_guesses(history: History, base: Launch, facts: Facts) -> History:
+    """Later steps stay, unless they were valid only together with a guess."""
+    steps = guesses.steps_without_guesses(history)
+    return history if steps == history.steps else _passing(with_steps(history, steps), base, facts)[0]
+
+
+def _passing(history: History, base: Launch, facts: Facts) -> tuple[History, str]:
+    """As many of the first steps as pass preflight, and what it has against the others."""
+    why = ""
+    pinned = base.with_changes(history.pinned)
+    while history.steps and (found := objections(pinned, base.with_changes(history.changes), facts)):
+        why = f"they do not pass the check {found[0].rule}"
+        history = with_steps(history, history.steps[:-1])
+    return history, why
 
 
 def _dropped(changes: tuple[Change, ...], why: str) -> str | None:
@@ -91,6 +128,7 @@ def served(history: History, base: Launch, figures: LoggedFigures, now: float) -
     return replace(
         history,
         served_at=now,
+        stopped_at=None,
         pinned_length=pinned,
         steps=tuple(replace(step, proven=True) for step in history.steps),
         failed_starts=tuple(digest for digest in history.failed_starts if digest != working),
@@ -101,7 +139,7 @@ def served(history: History, base: Launch, figures: LoggedFigures, now: float) -
 def stopped(history: History, stable_seconds: float) -> History:
     """A requested stop, after serving this long without a break. After a day, the remedies have done their job."""
     if stable_seconds < DAY:
-        return history
+        return replace(history, stopped_at=(history.served_at or 0) + stable_seconds)
     return replace(reset(history), pinned_length=history.pinned_length)
 
 

@@ -57,7 +57,9 @@ NO_COMPILE_CACHE = Remedy("no-compile-cache", "bypasses the compile cache", swit
 LESS_HOST_MEMORY = Remedy(
     "less-host-memory",
     "uses less host memory",
-    together(memory.smaller_mm_cache, memory.less_swap, memory.fewer_compile_jobs, _batches),
+    together(
+        memory.less_unified_memory, memory.smaller_mm_cache, memory.less_swap, memory.fewer_compile_jobs, _batches
+    ),
 )
 ITEM_BATCH = Remedy("item-batch", "takes the largest multimodal item in one step", batches.batch_for_item)
 FEWER_ITEMS = Remedy("fewer-items", "allows fewer multimodal items in a prompt", batches.fewer_items)
@@ -106,7 +108,7 @@ def _gpu_oom(s: Situation) -> tuple[Remedy, ...]:
     if Hint.WEIGHTS in s.hints:
         return ()
     if Hint.GRAPH_CAPTURE in s.hints:
-        return (GRAPH_ROOM, FEWER_GRAPHS, EAGER)
+        return (replace(GRAPH_ROOM, adjust=memory.room_for_graphs), FEWER_GRAPHS, EAGER)
     if Hint.WARM_UP in s.hints:
         return (FEWER_SEQUENCES, SMALLER_WARM_UP, GRAPH_ROOM)
     return (HEADROOM, EAGER)  # the log does not show the stage

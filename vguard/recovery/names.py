@@ -1,5 +1,7 @@
 """All that recovery may change. The model, dtype, quantization, parallel sizes, GPUs, port and keys are not here."""
 
+from vguard.releases.defaults import SPECULATION_FLAGS
+
 BATCH = "--max-num-batched-tokens"
 SEQUENCES = "--max-num-seqs"
 LENGTH = "--max-model-len"
@@ -17,14 +19,7 @@ MM_CACHE = "--mm-processor-cache-gb"
 NO_MM_CACHE = "--disable-mm-preprocessor-cache"
 MM_LIMIT = "--limit-mm-per-prompt"
 SWAP = "--swap-space"
-SPECULATION = (
-    "--speculative-config",
-    "--spec-method",
-    "--spec-model",
-    "--spec-tokens",
-    "--speculative-model",
-    "--num-speculative-tokens",
-)
+SPECULATION_METRICS = "--per-request-spec-decode-metrics"
 
 RAY_GET = "RAY_CGRAPH_get_timeout"
 RAY_SUBMIT = "RAY_CGRAPH_submit_timeout"
@@ -36,8 +31,12 @@ NO_COMPILE_CACHE = "VLLM_DISABLE_COMPILE_CACHE"
 COMPILE_JOBS = "MAX_JOBS"
 NVLS = "NCCL_NVLS_ENABLE"
 NO_P2P = "NCCL_P2P_DISABLE"
+SYMM_MEM = "VLLM_ALLREDUCE_USE_SYMM_MEM"
+FLASHINFER = "VLLM_ALLREDUCE_USE_FLASHINFER"
+FLASHINFER_PCIE = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"
 
-VARIABLES = (
+# Part of a command's fingerprint. One more here would drop the saved history of those who set it.
+FINGERPRINTED = (
     RAY_GET,
     RAY_SUBMIT,
     STEP_TIMEOUT,
@@ -49,6 +48,7 @@ VARIABLES = (
     NVLS,
     NO_P2P,
 )
+VARIABLES = (*FINGERPRINTED, SYMM_MEM, FLASHINFER, FLASHINFER_PCIE)
 FLAGS = (
     BATCH,
     SEQUENCES,
@@ -67,5 +67,6 @@ FLAGS = (
     NO_MM_CACHE,
     MM_LIMIT,
     SWAP,
-    *SPECULATION,
+    *SPECULATION_FLAGS,
+    SPECULATION_METRICS,
 )

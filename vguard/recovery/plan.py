@@ -12,8 +12,17 @@ from typing import Literal
 from vguard.core.failure import Cause, Diagnosis, Hint, LoggedFigures
 from vguard.core.history import AppliedRemedy, History, PastFailure
 from vguard.core.launch import Change, Launch
-from vguard.recovery import undo
-from vguard.recovery.history_updates import DAY, differences, served, settings_digest, with_steps
+from vguard.recovery import guesses, undo
+from vguard.recovery.history_updates import (
+    DAY,
+    EXPIRED,
+    differences,
+    has_served_a_day,
+    served,
+    settings_digest,
+    with_steps,
+    without_guesses,
+)
 from vguard.recovery.ladders import Remedy, ladder
 from vguard.recovery.proposals import propose, what_would_fit
 from vguard.recovery.situation import ProposedChange, RecoveryContext, Situation
@@ -58,9 +67,24 @@ def plan(diagnosis: Diagnosis, base: Launch, history: History, context: Recovery
     seen_serving = history.served_at is not None and all(old.time <= history.served_at for old in history.failures)
     if failure.phase == "serving" and not seen_serving:  # it came up and died between two of vguard's probes
         history = served(history, base, LoggedFigures(), context.now)
+    expires = failure.phase == "serving" and has_served_a_day(history, context.now)
     history = _noted(history, failure, diagnosis.figures.peak_seqs, context)
     s = Situation(base.with_changes(history.changes), failure, diagnosis.hints, diagnosis.figures, history, context)
-    return _outside_trouble(s) or (_after_serving(s) if s.serving else _after_failed_start(s, base))
+    chosen = _outside_trouble(s) or (_after_serving(s) if s.serving else _after_failed_start(s, base))
+    if expires and any(map(guesses.is_guess, history.steps)):
+        return _without_guesses(chosen, s, base)
+    return chosen
+
+
+def _without_guesses(chosen: Plan, s: Situation, base: Launch) -> Plan:
+    """A new guess goes with the old ones, since those did not prevent this failure."""
+    history = without_guesses(chosen.history, base, s.context.facts)
+    keeps_remedy = any(step.failure == s.failure for step in history.steps)
+    if chosen.action == "restart" and not keeps_remedy and chosen.history.retries == s.history.retries:
+        reason = f"the next start drops what vguard had guessed: {EXPIRED}"
+    else:
+        reason = f"{chosen.reason}, but for what vguard had guessed: {EXPIRED}"
+    return replace(chosen, reason=reason, history=history, steps=differences(s.history, history, f"undone: {EXPIRED}"))
 
 
 def _noted(history: History, failure: PastFailure, peak: int | None, context: RecoveryContext) -> History:
@@ -88,11 +112,10 @@ def _outside_trouble(s: Situation) -> Plan | None:
         again = Plan("restart", reason, s.history) if s.serving else _retry(s, MAX_WAITS, reason)
         return again or Plan("give_up", "somebody else keeps stopping vLLM before it serves", s.history)
     if cause is Cause.GPU_HARDWARE:
-        faulty = [str(gpu.index) for gpu in s.context.gpus if gpu.fault]
-        if faulty or not s.context.gpus:
-            why = f"reports GPU {', '.join(faulty)} unusable" if faulty else "cannot confirm that the GPUs are usable"
-            return Plan("give_up", f"NVML {why}", s.history)
-        again = _retry(s, 1, "NVML reports the GPUs usable, so there is one retry, unchanged")
+        if faulty := [str(gpu.index) for gpu in s.gpus if gpu.fault]:
+            return Plan("give_up", f"NVML reports GPU {', '.join(faulty)} unusable", s.history)
+        seen = "NVML reports the GPUs usable" if s.gpus else "NVML cannot confirm the fault"
+        again = _retry(s, 1, f"{seen}, so there is one retry, unchanged")
         return again or Plan("give_up", "the GPU failed again after a retry", s.history)
     if cause is Cause.DISK_FULL or (cause is Cause.SHM_EXHAUSTED and s.serving):
         what = "the disk" if cause is Cause.DISK_FULL else "/dev/shm"
@@ -123,6 +146,16 @@ def _after_serving(s: Situation) -> Plan:
 
 
 def _after_failed_start(s: Situation, base: Launch) -> Plan:
+    chosen = _next_start(s, base)
+    if chosen.action != "give_up" or (since := s.history.served_at) is None:
+        return chosen
+    # One start's log is too little to give up on a command that has served.
+    if sum(failure.cause is s.failure.cause and failure.time > since for failure in s.history.failures) > 1:
+        return chosen
+    return _retry(s, 1, "this command has served before, so there is one retry, unchanged") or chosen
+
+
+def _next_start(s: Situation, base: Launch) -> Plan:
     cause, digest = s.failure.cause, settings_digest(s.history)
     failed_before = digest in s.history.failed_starts
     if cause is not Cause.MODEL_UNAVAILABLE:
@@ -178,7 +211,7 @@ def _next_remedy(s: Situation) -> tuple[Remedy, list[ProposedChange], History] |
     for remedy in ladder(s):
         if (remedy.on_repeat and not repeat) or (remedy.once and remedy.name in s.history.spent):
             continue
-        if moves := remedy.adjust(s):
+        if moves := s.checked(remedy.adjust(s)):
             changes = tuple(move.change for move in moves)
             lossy = tuple(move.change.name for move in moves if move.lossy)
             hints = tuple(hint for hint in Hint if hint in s.hints)

@@ -1,17 +1,20 @@
 """What a remedy is chosen from: the launch that failed, what it logged, and what may be changed."""
 
+import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeGuard
 
-from vguard.core.facts import ModelFacts
+from vguard.core.facts import Facts, ModelFacts
 from vguard.core.failure import Hint, LoggedFigures
 from vguard.core.gpu import Gpu
 from vguard.core.history import History, PastFailure
 from vguard.core.launch import Change, Launch, Value
 from vguard.launch.edit import can_change
+from vguard.preflight.objections import objections
+from vguard.recovery import guesses
 from vguard.recovery.names import BATCH, LENGTH, MM_LIMIT, SEQUENCES
-from vguard.releases import defaults
+from vguard.releases import defaults, features
 
 Degrade = Literal["off", "safe", "all"]
 
@@ -25,6 +28,17 @@ class RecoveryContext:
     idle_seconds: float | None = None
     private_ray: bool = False
     stable_after: float = 600.0  # serving this long allows the bounded retries anew
+    host: Facts = field(default_factory=Facts)  # as preflight found it
+
+    @property
+    def own_gpus(self) -> tuple[Gpu, ...]:
+        """The GPUs that vLLM runs on. What NVML shows says nothing of a vLLM for another platform."""
+        return self.gpus if self.host.platform == "cuda" else ()
+
+    @property
+    def facts(self) -> Facts:
+        """What a remedy is checked against."""
+        return replace(self.host, model=self.model, used_gpus=self.own_gpus or self.host.used_gpus)
 
 
 class ProposedChange(NamedTuple):
@@ -41,24 +55,46 @@ class Situation:
     figures: LoggedFigures
     history: History
     context: RecoveryContext
+    failed_batch: int | None = None  # kept by `after`, since the default follows --max-num-seqs
 
     @property
     def serving(self) -> bool:
         return self.failure.phase == "serving"
 
     @property
+    def guessing(self) -> bool:
+        return guesses.is_unexplained(self.failure)
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return self.context.own_gpus
+
+    @property
     def batch(self) -> int:
-        return (
-            self.launch.integer(BATCH)
-            or self.figures.batched_tokens
-            or defaults.default_batch(self.launch, self.context.gpus)[0]
-        )
+        if known := self.launch.integer(BATCH) or self.figures.batched_tokens or self.failed_batch:
+            return known
+        tokens = defaults.default_batch(self.launch, self.gpus)[0]
+        if self.length and not self.chunked_prefill:
+            tokens = max(tokens, self.length)
+        if self.length and features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(self.launch.version):
+            tokens = min(tokens, self.length * defaults.default_batch(self.launch, self.gpus)[1])
+        return tokens
+
+    @property
+    def knows_batch(self) -> bool:
+        """The default depends on the GPU, and in older releases also on the kind of model."""
+        if self.launch.integer(BATCH) or self.figures.batched_tokens:
+            return True
+        by_gpu = self.chunked_prefill or features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(self.launch.version)
+        return bool(self.gpus) and by_gpu
+
+    @property
+    def knows_sequences(self) -> bool:
+        return self.launch.integer(SEQUENCES) is not None or bool(self.gpus)
 
     @property
     def sequences(self) -> int:
-        return self.launch.integer(SEQUENCES) or min(
-            self.batch, defaults.default_batch(self.launch, self.context.gpus)[1]
-        )
+        return self.launch.integer(SEQUENCES) or min(self.batch, defaults.default_batch(self.launch, self.gpus)[1])
 
     @property
     def length(self) -> int | None:
@@ -79,13 +115,25 @@ class Situation:
     @property
     def chunked_prefill(self) -> bool:
         """Whether --max-num-batched-tokens may be below --max-model-len. vLLM logs the former only when it may."""
-        known = defaults.chunked_prefill(self.launch)
-        return self.figures.batched_tokens is not None if known is None else known
+        known, logged = defaults.chunked_prefill(self.launch), self.figures.batched_tokens is not None
+        model = self.context.model
+        if model and model.encoder:
+            return False
+        if defaults.told_to_pool(self.launch) or (model and model.may_pool):
+            # Some releases log that it is on because a flag asks for it, and then turn it off for the model.
+            return logged and not self.launch.switch("--enable-chunked-prefill")
+        return logged if known is None or model is None else known
 
     @property
     def gpu_gib(self) -> float | None:
-        sizes = [gpu.total / 2**30 for gpu in self.context.gpus if gpu.total]
+        sizes = [gpu.total / 2**30 for gpu in self.gpus if gpu.total]
         return self.figures.gpu_gib or (max(sizes) if sizes else None)
+
+    def lowest(self, name: str, in_force: float) -> int:
+        """How far down this failure may take a limit. Only a guess has such a bound."""
+        if not self.guessing:
+            return 0
+        return math.ceil(round(in_force * guesses.LEAST_SHARE / guesses.share_left(self.history, name), 6))
 
     def move(self, name: str, old: Value, new: Value, gain: str, *, lossy: bool = False) -> list[ProposedChange]:
         """The change, if it is one and may be made."""
@@ -101,7 +149,11 @@ class Situation:
         return [ProposedChange(change, gain, lossy)]
 
     def after(self, moves: Iterable[ProposedChange]) -> "Situation":
-        return replace(self, launch=self.launch.with_changes(move.change for move in moves))
+        return replace(self, launch=self.launch.with_changes(move.change for move in moves), failed_batch=self.batch)
+
+    def checked(self, moves: list[ProposedChange]) -> list[ProposedChange]:
+        """`moves`, if the launch with them passes preflight."""
+        return [] if not moves or objections(self.launch, self.after(moves).launch, self.context.facts) else moves
 
 
 # Proposes changes to one or more settings; none if they cannot go further.
@@ -109,12 +161,16 @@ Adjustment = Callable[[Situation], list[ProposedChange]]
 
 
 def together(*adjustments: Adjustment) -> Adjustment:
-    """Each adjustment sees the launch as the earlier ones left it, so that floors hold between them."""
+    """Each adjustment sees the launch as the earlier ones left it, so that floors hold between them.
+
+    One that preflight objects to is left out, and the others are still made.
+    """
 
     def adjust(situation: Situation) -> list[ProposedChange]:
         moves: list[ProposedChange] = []
         for adjustment in adjustments:
-            moves += adjustment(situation.after(moves))
+            so_far = situation.after(moves)
+            moves += so_far.checked(adjustment(so_far))
         return moves
 
     return adjust

@@ -1,12 +1,12 @@
 """What vLLM does where the launch leaves it the choice. Pure."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Launch
 from vguard.releases import features
-from vguard.releases.known import is_known
 
 Backend = Literal["uni", "mp", "ray", "external_launcher"]
 _BACKENDS: tuple[Backend, ...] = ("uni", "mp", "ray", "external_launcher")
@@ -14,6 +14,14 @@ _BACKENDS: tuple[Backend, ...] = ("uni", "mp", "ray", "external_launcher")
 RAY_GET_TIMEOUT = "RAY_CGRAPH_get_timeout"
 RAY_SUBMIT_TIMEOUT = "RAY_CGRAPH_submit_timeout"
 MODEL = "Qwen/Qwen3-0.6B"  # see features.SERVES_A_DEFAULT_MODEL
+SPECULATION_FLAGS = (
+    "--speculative-config",
+    "--spec-method",
+    "--spec-model",
+    "--spec-tokens",
+    "--speculative-model",
+    "--num-speculative-tokens",
+)
 _GIB = 2**30
 
 
@@ -83,17 +91,34 @@ def utilization(launch: Launch) -> float:
     return 0.92 if features.HIGHER_DEFAULT_UTILIZATION.holds_for(launch.version) else 0.9
 
 
+def has_unified_memory(gpus: Sequence[Gpu]) -> bool:
+    """Whether the GPU's memory is the host's, as on DGX Spark and Jetson. NVML shows that only by the name."""
+    return any(re.search(r"\b(gb10|orin|thor)\b", gpu.name.lower()) for gpu in gpus)
+
+
+def draft_tokens(launch: Launch) -> int:
+    config = launch.get("--speculative-config")
+    count = config.get("num_speculative_tokens") if isinstance(config, dict) else None
+    count = count or launch.integer("--spec-tokens") or launch.integer("--num-speculative-tokens")
+    return max(count, 0) if isinstance(count, int) else 0
+
+
+def told_to_pool(launch: Launch) -> bool:
+    """Whether the flags make this an embedding, reranking or classifying model."""
+    return (
+        launch.text("--runner") == "pooling"
+        or launch.text("--convert") not in (None, "auto", "none")
+        or launch.text("--task") not in (None, "auto", "generate")
+    )
+
+
 def chunked_prefill(launch: Launch) -> bool | None:
     """For a generative decoder. None if it depends on which engine vLLM picks, or on the model."""
     version = launch.version
     asked = launch.switch("--enable-chunked-prefill")
     if asked:
         return True
-    pooling = (
-        launch.text("--runner") == "pooling"
-        or launch.text("--convert") not in (None, "auto", "none")
-        or launch.text("--task") not in (None, "auto", "generate")
-    )
+    pooling = told_to_pool(launch)
     if features.V1_CAN_RUN_UNCHUNKED.holds_for(version) or runs_v0(launch):
         if asked is False:
             return False
@@ -198,7 +223,7 @@ def is_multi_node(launch: Launch) -> bool:
 
 def assured_utilization(launch: Launch) -> float:
     """The least that the default --gpu-memory-utilization can be, since vLLM may drop the extensible cache itself."""
-    return 0.92 if is_known(launch.version) and features.HIGHER_DEFAULT_UTILIZATION.holds_for(launch.version) else 0.9
+    return 0.92 if features.HIGHER_DEFAULT_UTILIZATION.holds_for(launch.version) else 0.9
 
 
 def queue_sizes(launch: Launch) -> tuple[int, int]:

@@ -50,6 +50,8 @@ MM_LIMIT_TAKES_PAIRS = Feature("0.9.0 engine/arg_utils.py: nullable_kvs", until=
 MM_LIMIT_TAKES_JSON = Feature("0.9.0 engine/arg_utils.py: --limit-mm-per-prompt", since="0.8.2")
 # flags.json says exactly which flags `None` unsets. Earlier releases differ among themselves.
 UNSETTABLE_FLAGS_ARE_RECORDED = Feature("0.35.0 engine/arg_utils.py: optional_type", since="0.35")
+# flags.json has each flag's type and choices from this very release's parser.
+FLAG_SHAPES_ARE_RECORDED = Feature("0.35.0 engine/arg_utils.py: get_kwargs", since="0.35")
 # `vllm serve --model X` only warns, and the model is moved to the front.
 SERVE_TAKES_MODEL_FLAG = Feature("0.35.0 utils/argparse_utils.py: you should provide the model", since="0.11.1")
 # The positional model is optional, since `model:` may stand in --config. The parser checks where it stands.
@@ -105,6 +107,12 @@ HUGE_GPUS_GET_LARGER_BATCHES = Feature("0.35.0 engine/arg_utils.py: get_batch_de
 # V1 spins for ever on a multimodal item above its encoder budget. Later the request gets HTTP 400.
 LARGE_MM_ITEM_HANGS = Feature("0.35.0 v1/engine/input_processor.py: pre-allocated encoder cache", until="0.16")
 ASYNC_SCHEDULING_BY_DEFAULT = Feature("0.35.0 config/vllm.py: async_scheduling", since="0.14")
+# With LoRA, a batch must hold every sequence's draft tokens. Not looked for in earlier releases.
+LORA_NEEDS_DRAFT_SLOTS = Feature("0.35.0 engine/arg_utils.py: decreasing num_speculative_tokens", since="0.13")
+# Where both are given, the CUDA graph sizes that fit a batch must end at the maximum.
+GRAPH_LIST_MUST_END_AT_MAXIMUM = Feature("0.35.0 config/vllm.py: should be consistent with the max", since="0.11.1")
+# With prefix caching, a Mamba model is scheduled in whole cache blocks, so a batch must hold one.
+MAMBA_BLOCK_MUST_FIT_BATCH = Feature("0.20.0 config/vllm.py: In Mamba cache align mode", since="0.15", until="0.27")
 
 # --- Memory ---
 
@@ -167,6 +175,12 @@ RAY_MESSAGE_QUEUES = Feature("0.35.0 v1/executor/ray_executor_v2.py: RayExecutor
 RAY_MESSAGE_QUEUES_BY_DEFAULT = Feature("0.35.0 v1/executor/ray_executor_v2.py: RayExecutorV2", since="0.21")
 # vLLM sets RAY_CGRAPH_get_timeout to 300. Earlier releases do so only after Ray has read it.
 SETS_RAY_GET_TIMEOUT = Feature("0.10.2 executor/ray_distributed_executor.py: RAY_CGRAPH_get_timeout", since="0.9.2")
+# The driver's NCCL_* variables are copied to Ray's workers.
+RAY_WORKERS_GET_NCCL_VARIABLES = Feature("0.17.0 ray/ray_env.py: DEFAULT_ENV_VAR_PREFIXES", since="0.17")
+# Three ways around NCCL's all-reduce that are on by default, and that --disable-custom-all-reduce leaves on.
+SYMMETRIC_MEMORY_ALL_REDUCE = Feature("0.11.0 envs.py: VLLM_ALLREDUCE_USE_SYMM_MEM", since="0.11")
+FUSED_ALL_REDUCE = Feature("0.17.0 config/vllm.py: enable_allreduce_rms_fusion", since="0.17")
+FLASHINFER_ALL_REDUCE = Feature("0.29.0 envs.py: VLLM_ALLREDUCE_USE_FLASHINFER", since="0.29")
 
 # --- The running server ---
 

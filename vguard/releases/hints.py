@@ -60,6 +60,10 @@ def nearest_flag(version: Version | None, word: str) -> str | None:
     return near and f"--{near}"
 
 
+def is_flag_of_any_release(word: str) -> bool:
+    return word in entries() or word.replace("--no-", "--", 1) in entries()
+
+
 def about_unknown(version: Version | None, word: str) -> tuple[str, str]:
     """Why this release has no such flag, and what to do."""
     version = treated_as(version)

@@ -14,6 +14,7 @@ OLDEST = Version(0, 8, 1)
 NEWEST = Version(0, 35, 0)
 
 
+@cache
 def treated_as(version: Version | None) -> Version:
     """The known release that vguard goes by."""
     if version is None or _is_untagged(version) or is_too_new(version):
@@ -28,6 +29,16 @@ def is_known(version: Version | None) -> bool:
 
 def is_too_new(version: Version) -> bool:
     return at_least(version, next_minor(NEWEST))
+
+
+def may_be_older(version: Version | None) -> bool:
+    """Whether this vLLM may lack what the release that vguard goes by has."""
+    return version is None or not (is_known(version) or is_too_new(version))
+
+
+def may_be_newer(version: Version | None) -> bool:
+    """Whether this vLLM may have what no known release has."""
+    return not is_known(version) and treated_as(version) == NEWEST
 
 
 def installed_release(text: str) -> Version | None:

@@ -1,7 +1,8 @@
 """The flags of `vllm serve`, release by release.
 
 flags.json gives each flag the shape that it has in the last release to have it (scripts/refresh_flags.py writes it).
-`_EARLIER` lists the shapes that differed before.
+A shape that a refresh replaced stays under the entry's `earlier`, by the first release without it. For the releases
+from before the first refresh, `_EARLIER` lists the shapes that are known to differ.
 """
 
 import json
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from vguard.core.version import Version
 from vguard.releases import features
-from vguard.releases.known import NEWEST, OLDEST, at_least, is_known, is_too_new, release, treated_as
+from vguard.releases.known import NEWEST, OLDEST, at_least, may_be_older, release, treated_as
 
 # `toggle` has a --no- form and `nothing` has not; `maybe` takes no value or one; `repeated` collects one at each use.
 Takes = Literal["nothing", "toggle", "maybe", "one", "many", "repeated"]
@@ -98,6 +99,8 @@ def spellings(version: Version | None) -> Mapping[str, Spelling]:
 
 
 def _shape(name: str, entry: Mapping[str, Any], version: Version) -> Flag:
+    replaced = (shape for until, shape in entry.get("earlier", {}).items() if not at_least(version, release(until)))
+    entry = next(replaced, entry)
     takes, kind = entry["takes"], entry.get("type", "text")
     for flag, until, old_takes, old_kind in _EARLIER:
         if flag == name and not at_least(version, release(until)):
@@ -109,9 +112,9 @@ def _shape(name: str, entry: Mapping[str, Any], version: Version) -> Flag:
         and name not in ("--enable-prefix-caching", "--use-tqdm-on-load")
     ):
         takes = "nothing"
-    current = at_least(version, Version(NEWEST.major, NEWEST.minor))
-    choices = tuple(entry.get("choices", ())) if current else ()
-    sure = current or name in _STEADY or takes in ("nothing", "toggle")
+    recorded = features.FLAG_SHAPES_ARE_RECORDED.holds_for(version)
+    choices = tuple(entry.get("choices", ())) if recorded else ()
+    sure = recorded or name in _STEADY or takes in ("nothing", "toggle")
     return Flag(name, takes, kind, entry.get("nullable", False), choices, entry.get("may_be_on", False), sure)
 
 
@@ -137,7 +140,7 @@ def has_flag(version: Version | None, flag: str) -> bool:
 
 def is_safe_to_add(version: Version | None, name: str) -> bool:
     """A flag that vLLM lacks stops it. So where vLLM may be of any age, only one that all releases have is safe."""
-    if version is not None and (is_known(version) or is_too_new(version)):
+    if not may_be_older(version):
         return True
     oldest, newest = find_flag(OLDEST, name), find_flag(NEWEST, name)
     return oldest is not None and newest is not None and oldest.is_switch == newest.is_switch

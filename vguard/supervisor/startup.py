@@ -23,7 +23,7 @@ from vguard.launch.secrets import Scrubber
 from vguard.policy.exit_status import give_up_status
 from vguard.policy.state import RunConfig
 from vguard.preflight.run import run_rules
-from vguard.recovery.history_updates import resumed
+from vguard.recovery.history_updates import rechecked, resumed
 from vguard.report.console import log_to
 from vguard.report.reporter import Reporter
 from vguard.report.systemd import OWN_VARIABLES, SystemdReporter
@@ -77,13 +77,13 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
         store.save_status(status)
         asyncio.run(_tell_refusal(_reporters(replace(settings, admin=None), name), status))
         raise
-    history = _resume(settings, saved, base)
+    history = _resume(settings, saved, base, facts)
 
     async def run() -> int:
         journal = Journal(name, store, _reporters(settings, name), scrub)
         if history != (saved or history) and settings.mode == "act":
             journal.save(history)
-        config = RunConfig(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)))
+        config = RunConfig(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)), facts)
         return await Supervisor(config, history, facts, install, journal, outlets).run()
 
     # The loop is left open, so that its signal handlers stay until the exit.
@@ -130,12 +130,13 @@ def _preflight(settings: Settings, launch: Launch, facts: Facts, history: Histor
     return launch.with_changes(fixes) if acts else launch
 
 
-def _resume(settings: Settings, saved: History | None, base: Launch) -> History:
+def _resume(settings: Settings, saved: History | None, base: Launch, facts: Facts) -> History:
     history, line = resumed(saved, base, settings.degrade)
     if settings.mode != "act":
         return resumed(None, base, settings.degrade)[0]
-    if line:
-        log.warning(line)
+    history, lines = rechecked(history, base, facts, time.time())
+    for dropped in filter(None, (line, *lines)):
+        log.warning(dropped)
     for change in history.changes:
         log.warning(f"change kept from an earlier run, until `vguard reset`: {change}")
     return history

@@ -60,3 +60,35 @@ def test_batched_tokens(args, version, env, config, expected):
 )
 def test_batch_sequences(args, version, expected):
     assert severity("batch-sequences", args, version, **gpus()) == expected
+
+
+@pytest.mark.parametrize(
+    ("args", "advice"),
+    [
+        ("--max-num-active-seqs 32 --max-num-seqs 16", "--max-num-seqs 32"),
+        ("--enable-batch-sharded-sampling -tp 8 --max-num-seqs 4", "--max-num-seqs 8"),
+        ("--long-prefill-token-threshold 4096 --max-model-len 2048", "--max-model-len 4096"),
+        (
+            "--cudagraph-capture-sizes 8 1024 --max-cudagraph-capture-size 1024 --max-num-batched-tokens 512",
+            "--max-num-batched-tokens 1024",
+        ),
+        (
+            "--enable-lora --spec-tokens 3 --max-num-seqs 200 --max-num-batched-tokens 512",
+            "--max-num-batched-tokens 800",
+        ),
+    ],
+)
+def test_flags_that_conflict_are_named_with_a_value_that_ends_the_conflict(args, advice):
+    assert [finding.remedy for finding in found("conflicting-flags", args)] == [f"Set {advice}."]
+    assert not found("conflicting-flags", f"{args} {advice}")
+
+
+def test_the_metrics_of_speculation_need_it():
+    args = "--per-request-spec-decode-metrics summary"
+    assert [severity("conflicting-flags", f"{args} {more}") for more in ("", "--spec-tokens 2")] == ["warning", None]
+
+
+@pytest.mark.parametrize(("pooling", "expected"), [("MEAN", "warning"), ("LAST", "note")])
+def test_a_decoder_that_pools_by_the_mean_needs_a_batch_of_its_length(pooling, expected):
+    args = f"--runner pooling --pooler-config.pooling_type {pooling} --max-num-batched-tokens 512 --max-model-len 1024"
+    assert severity("batched-tokens", args) == expected

@@ -1,11 +1,23 @@
 """The rows of the remedy table that are about memory."""
 
+import json
+
 import pytest
 
-from tests.recovery.support import GIB, TEXT, VISION, Story, gpu
+from tests.recovery.support import GIB, SPARK, TEXT, VISION, Story, gpu
 from vguard.core.facts import ModelFacts, Weights
 from vguard.core.failure import Hint
-from vguard.recovery.names import BATCH, EAGER, KV_BYTES, LENGTH, MM_CACHE, SEQUENCES, UTILIZATION
+from vguard.recovery.names import (
+    BATCH,
+    COMPILATION,
+    EAGER,
+    GRAPH_MAX,
+    KV_BYTES,
+    LENGTH,
+    MM_CACHE,
+    SEQUENCES,
+    UTILIZATION,
+)
 
 LIMITS = "--max-num-seqs 256 --max-num-batched-tokens 8192 --gpu-memory-utilization 0.9"
 
@@ -34,7 +46,8 @@ def test_a_default_utilization_is_the_versions_own(version, old, new):
         ("0.35.0", {}, None, 0.9),  # 1.0 is in force, or 0.92 if vLLM dropped the extensible cache
         ("0.35.0", {"weights_gib": 15.0, "kv_gib": 56.0, "gpu_gib": 80.0}, None, 0.9),
         ("0.35.0", {"weights_gib": 15.0, "kv_gib": 60.0, "gpu_gib": 80.0}, 1.0, 0.95),  # more than 0.92 could hold
-        (None, {}, None, 0.88),  # an old release has 0.9
+        ("0.36.0", {}, None, 0.9),
+        (None, {}, None, 0.9),
     ],
 )
 def test_a_default_utilization_that_is_in_doubt_is_cut_below_the_lowest_that_it_can_be(version, figures, old, new):
@@ -55,7 +68,7 @@ def test_utilization_stays_if_the_only_cut_that_fits_may_be_a_rise():
 )
 def test_default_sequences_are_cut_below_the_lowest_that_they_can_be(gpus, peak, new):
     """Without NVML this may be the CPU build, whose default is 128."""
-    assert Story(gpus=gpus).crash("silent_death", peak_seqs=peak)[SEQUENCES] == new
+    assert Story(gpus=gpus).crash("gpu_oom", peak_seqs=peak)[SEQUENCES] == new
 
 
 @pytest.mark.parametrize(("degrade", "length"), [("safe", None), ("all", 1024)])
@@ -121,7 +134,7 @@ def test_a_smaller_batch_on_a_multimodal_model_needs_degrade_all(degrade, batch)
     [("", {}, 4096), ("", {"encoder_tokens": 8192}, None), ("--limit-mm-per-prompt.image 2", {}, None)],
 )
 def test_a_model_that_cannot_be_read_is_multimodal_if_its_log_or_flags_say_so(args, figures, batch):
-    assert Story(f"{LIMITS} {args}", model=None).crash("gpu_oom", **figures).get(BATCH) == batch
+    assert Story(f"{LIMITS} {args}", model=None).crash("gpu_oom", batched_tokens=8192, **figures).get(BATCH) == batch
 
 
 def test_warm_up_gets_fewer_sequences_first():
@@ -145,7 +158,8 @@ def test_warm_up_gets_fewer_sequences_first():
     ],
 )
 def test_graph_capture_gets_room_then_fewer_sizes_then_eager(version, args, sizes):
-    story = Story(f"{LIMITS} {args}", version)
+    fixed_cache = "--no-enable-extensible-kv-cache" if version == "0.35.0" else ""
+    story = Story(f"{LIMITS} {args} {fixed_cache}", version)
     taken = [story.fail_start("gpu_oom", Hint.GRAPH_CAPTURE) for _ in range(4)]
     assert taken == [{UTILIZATION: 0.88}, sizes, {EAGER: True}, {}]
     assert (story.outcome, story.degraded) == (75, {})
@@ -160,7 +174,7 @@ def test_weights_that_do_not_fit_stop_at_once_with_what_would():
 
 def test_a_silent_death_under_load_gets_one_step_at_once_and_only_once():
     story = Story(LIMITS, gpus=(gpu(0.9),))
-    assert story.crash("silent_death", peak_seqs=3) == {SEQUENCES: 8, BATCH: 4096}
+    assert story.crash("silent_death", peak_seqs=3) == {SEQUENCES: 128, BATCH: 4096}
     story.resume()
     assert (story.crash("silent_death"), story.outcome) == ({}, "restart")
 
@@ -169,14 +183,14 @@ def test_a_silent_death_on_a_full_gpu_also_lowers_utilization():
     assert Story(LIMITS, gpus=(gpu(0.5), gpu(0.98))).crash("silent_death")[UTILIZATION] == 0.85
 
 
-@pytest.mark.parametrize(("version", "cache"), [("0.10.2", {MM_CACHE: 1}), ("0.9.0", {"VLLM_MM_INPUT_CACHE_GIB": "1"})])
+@pytest.mark.parametrize(("version", "cache"), [("0.10.2", {MM_CACHE: 2}), ("0.9.0", {"VLLM_MM_INPUT_CACHE_GIB": "2"})])
 def test_a_silent_death_of_a_multimodal_model_shrinks_its_cache_and_keeps_its_batch(version, cache):
     assert Story(LIMITS, version, model=VISION).crash("silent_death") == {SEQUENCES: 128, **cache}
 
 
 @pytest.mark.parametrize(("idle", "degrades"), [(None, True), (59, True), (60, False)])
 def test_an_idle_engine_did_not_die_of_its_load(idle, degrades):
-    assert bool(Story(idle_seconds=idle).crash("silent_death")) == degrades
+    assert bool(Story(LIMITS, idle_seconds=idle).crash("silent_death")) == degrades
 
 
 SHORT = {"kv_gib": 3.0, "estimated_max_len": 30000, "max_model_len": 32768}
@@ -205,7 +219,8 @@ def test_a_length_that_the_user_gave_is_shortened_only_with_degrade_all():
 def test_a_length_that_has_served_is_not_shortened():
     story = Story()
     story.crash("engine_bug")
-    assert (story.fail_start("kv_cache_too_small", **FAR_SHORT), story.outcome) == ({}, 75)
+    taken = [(story.fail_start("kv_cache_too_small", **FAR_SHORT), story.outcome) for _ in range(2)]
+    assert taken == [({}, "restart"), ({}, 75)]
 
 
 def test_no_length_is_tried_when_there_is_no_cache_at_all():
@@ -229,3 +244,43 @@ def test_mamba_gets_its_sequence_limit(args, limit, steps):
 )
 def test_host_memory_is_saved_wherever_this_version_spends_it(version, model, more):
     assert Story(LIMITS, version, model=model).crash("host_oom") == {"MAX_JOBS": "2", SEQUENCES: 128, **more}
+
+
+@pytest.mark.parametrize(
+    ("args", "version"), [("", "0.35.0"), ("", "0.36.0"), ("--gpu-memory-utilization 0.97", "0.28.0")]
+)
+def test_a_gpu_that_vllm_fills_on_purpose_is_no_sign_of_a_lack_of_memory(args, version):
+    assert set(Story(args, version, gpus=(gpu(0.985),)).crash("silent_death")) == {SEQUENCES, BATCH}
+
+
+@pytest.mark.parametrize("cause", ["host_oom", "silent_death"])
+def test_with_unified_memory_the_cache_gives_way_to_the_host(cause):
+    assert Story(gpus=(SPARK,)).crash(cause)[UTILIZATION] == 0.9
+    assert UTILIZATION not in Story(gpus=(gpu(),)).crash(cause)
+
+
+def test_graph_capture_gets_no_room_from_a_cache_that_is_sized_after_it():
+    story = Story(LIMITS)
+    assert [story.fail_start("gpu_oom", Hint.GRAPH_CAPTURE) for _ in range(2)] == [{GRAPH_MAX: 128}, {EAGER: True}]
+
+
+PREFILL, PREFILLS = "max_prefill_cudagraph_capture_tokens", "prefill_cudagraph_capture_token_sizes"
+DECODE, DECODES = "max_decode_cudagraph_capture_requests", "decode_cudagraph_capture_request_sizes"
+
+
+@pytest.mark.parametrize(
+    ("given", "config", "flags"),
+    [
+        ({PREFILL: 4096, DECODE: 256}, {PREFILL: 1024, DECODE: 64}, {GRAPH_MAX: 128}),
+        (
+            {PREFILLS: [8, 512, 2048], PREFILL: 2048, DECODES: []},
+            {PREFILLS: [8, 512], PREFILL: 512, DECODES: []},
+            {GRAPH_MAX: 128},
+        ),
+        ({DECODES: [1, 64], "max_cudagraph_capture_size": 64}, {DECODES: [1], "max_cudagraph_capture_size": 16}, {}),
+    ],
+)
+def test_graph_sizes_that_are_given_for_prefill_or_decoding_are_cut_there(given, config, flags):
+    story = Story(f"{LIMITS} -cc '{json.dumps(given)}'")
+    assert story.fail_start("gpu_oom", Hint.GRAPH_CAPTURE) == {COMPILATION: config, **flags}
+    assert story.plan.steps[0].old == given

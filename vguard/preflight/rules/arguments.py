@@ -4,8 +4,9 @@ from difflib import get_close_matches
 
 from vguard.core.facts import Facts
 from vguard.core.launch import Launch
-from vguard.preflight.rule import Findings, failure, note, rule, warning
-from vguard.releases.known import NEWEST, OLDEST, is_known, is_too_new
+from vguard.preflight.rule import Findings, failure, hedged, note, rule, warning
+from vguard.releases.hints import is_flag_of_any_release, nearest_flag
+from vguard.releases.known import NEWEST, OLDEST, is_known, is_too_new, may_be_newer
 
 _COUNTS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--max-num-seqs", "--max-num-batched-tokens")
 
@@ -35,8 +36,16 @@ def vllm_version(launch: Launch, facts: Facts) -> Findings:
 )
 def unknown_flag(launch: Launch, facts: Facts) -> Findings:
     for remark in launch.remarks:
-        if remark.kind == "unknown-flag":
-            yield warning(f"{remark.message}.", remark.remedy)
+        if remark.kind != "unknown-flag":
+            continue
+        if not may_be_newer(launch.version) or is_flag_of_any_release(remark.flag):
+            yield hedged(warning(f"{remark.message}.", remark.remedy), launch)
+        else:
+            near = nearest_flag(launch.version, remark.flag)
+            yield warning(
+                f"vguard does not know {remark.flag}, which may have come after vLLM {NEWEST}.",
+                "Keep it if `vllm serve --help=all` lists it." + (f" If not, did you mean {near}?" if near else ""),
+            )
 
 
 @rule(
@@ -48,7 +57,8 @@ def unknown_flag(launch: Launch, facts: Facts) -> Findings:
 def bad_argument(launch: Launch, facts: Facts) -> Findings:
     for remark in launch.remarks:
         if remark.kind not in ("unknown-flag", "config-ignored", "config-file"):
-            yield failure(f"{remark.message}.", remark.remedy, certain=remark.certain and is_known(launch.version))
+            certain = remark.certain and is_known(launch.version)
+            yield hedged(failure(f"{remark.message}.", remark.remedy, certain=certain), launch)
     share = launch.number("--gpu-memory-utilization")
     if share is not None and not 0 < share <= 1:
         yield failure(

@@ -82,6 +82,8 @@ def _chunking_off(launch: Launch, facts: Facts, longest: int) -> ChunkingOff | N
         return ChunkingOff("The arguments switch it off", True, ", or remove --no-enable-chunked-prefill")
     if model.encoder == "only":
         return ChunkingOff("It is off by default for an encoder model", False)
+    if _pools_whole_prompt(launch, model):
+        return ChunkingOff("It is off by default for a model that pools by the mean or the first token", False)
     if not features.V0_ENGINE.holds_for(version) or not (asked is False or longest <= 32768 or model.multimodal):
         return None
     if defaults.runs_v0(launch):
@@ -90,6 +92,13 @@ def _chunking_off(launch: Launch, facts: Facts, longest: int) -> ChunkingOff | N
     if launch.integer("VLLM_USE_V1") is None and _may_fall_back(launch, facts):
         return ChunkingOff("This launch may fall back to the V0 engine, where it is off", False, undo)
     return None  # V1 overrides the switch
+
+
+def _pools_whole_prompt(launch: Launch, model: ModelFacts) -> bool:
+    config = launch.get("--pooler-config") or launch.get("--override-pooler-config")
+    kind = config.get("seq_pooling_type") or config.get("pooling_type") if isinstance(config, dict) else None
+    pools = defaults.told_to_pool(launch) or (model.may_pool and launch.text("--runner") != "generate")
+    return pools and (kind in ("MEAN", "CLS", "STEP") if kind else model.pools_whole_prompt)
 
 
 def _may_fall_back(launch: Launch, facts: Facts) -> bool:

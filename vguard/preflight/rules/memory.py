@@ -97,6 +97,21 @@ def kv_cache_fit(launch: Launch, facts: Facts) -> Findings:
         )
 
 
+@rule(
+    "unified-memory",
+    "The GPU shares the host's memory, as on DGX Spark and Jetson.",
+    warning=f"From {features.EXTENSIBLE_KV_CACHE.since}, nothing limits the KV cache, so it takes all that is free.",
+)
+def unified_memory(launch: Launch, facts: Facts) -> Findings:
+    unlimited = defaults.extensible_kv_cache(launch) and launch.get("--gpu-memory-utilization") is None
+    if unlimited and defaults.has_unified_memory(facts.used_gpus) and not launch.opaque:
+        yield warning(
+            f"The {facts.used_gpus[0].name} shares the host's memory, and the KV cache will take all that is free. "
+            "The kernel may then kill vLLM or another process.",
+            "Leave some for the host, as with --gpu-memory-utilization 0.8.",
+        )
+
+
 def _mamba_blocks(launch: Launch, facts: Facts, fit: Fit) -> Findings:
     shape = facts.model.shape if facts.model else None
     if not (shape and shape.state_size and shape.full_layers and fit.gpus):

@@ -19,6 +19,8 @@ _ACTIVATION_GIB_PER_TOKEN = 0.5 / 1024
 
 
 def fewer_sequences(s: Situation) -> list[ProposedChange]:
+    if s.guessing and not s.knows_sequences:
+        return []  # no value is sure to be a cut and to leave half
     # Warm-up runs the limit itself. Under load, a limit above the peak would change nothing.
     peak = s.figures.peak_seqs if s.serving else None
     limit = _least_sequences(s)
@@ -27,7 +29,7 @@ def fewer_sequences(s: Situation) -> list[ProposedChange]:
 
 def _least_sequences(s: Situation) -> int:
     """The lowest that the limit in force can be. Only a value below that is sure to be a cut."""
-    if s.launch.integer(SEQUENCES) is not None or s.context.gpus:
+    if s.knows_sequences:
         return s.sequences
     seen = max(s.figures.peak_seqs or 0, s.history.first_peak or 0)
     return min(s.sequences, max(_SMALLEST_DEFAULT_SEQUENCES, seen))
@@ -49,12 +51,10 @@ def _sequence_floor(s: Situation) -> int:
 
 
 def _sequences(s: Situation, in_force: int, wanted: int, gain: str) -> list[ProposedChange]:
-    new = max(wanted, _sequence_floor(s))
+    new = max(wanted, _sequence_floor(s), s.lowest(SEQUENCES, in_force))
     if new >= in_force:
         return []
-    # The default depends on the GPU.
-    known = s.launch.integer(SEQUENCES) is not None or bool(s.context.gpus)
-    return s.move(SEQUENCES, s.sequences if known else None, new, gain)
+    return s.move(SEQUENCES, s.sequences if s.knows_sequences else None, new, gain)
 
 
 def smaller_batch(s: Situation) -> list[ProposedChange]:
@@ -82,31 +82,41 @@ def _missing_gib(s: Situation) -> float:
 
 
 def _batch_floor(s: Situation) -> int:
-    floors = [MIN_BATCH, s.sequences * (1 + _draft_tokens(s)), s.launch.integer("--max-num-scheduled-tokens") or 0]
-    if (
-        s.launch.integer(SEQUENCES) is None
-        and not s.context.gpus
-        and not features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(s.launch.version)
-    ):
-        floors.append(_LARGEST_DEFAULT_SEQUENCES)  # these releases do not cut their default to the batched tokens
+    if _floor_is_unknown(s):
+        return s.batch
+    drafts = defaults.draft_tokens(s.launch)
+    # Later releases cut their default to the batched tokens, but leave no room for drafts.
+    fitted = features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(s.launch.version) and not drafts
+    sequences = s.sequences if s.knows_sequences or fitted else _LARGEST_DEFAULT_SEQUENCES
+    floors = [MIN_BATCH, sequences * (1 + drafts), s.launch.integer("--max-num-scheduled-tokens") or 0]
+    floors.append(s.lowest(BATCH, s.batch))
     if not s.chunked_prefill:
-        floors.append(s.length or s.batch)
+        floors.append(s.length or 0)
     # Where a remedy raised --max-num-batched-tokens, less did not work.
     raised = (change for step in s.history.steps for change in step.changes if change.name == BATCH and raises(change))
     return max(floors + [change.new for change in raised if isinstance(change.new, int)])
 
 
-def _draft_tokens(s: Situation) -> int:
-    config = s.launch.get("--speculative-config")
-    count = config.get("num_speculative_tokens") if isinstance(config, dict) else s.launch.integer("--spec-tokens")
-    return max(count, 0) if isinstance(count, int) else 0
+def _floor_is_unknown(s: Situation) -> bool:
+    """Whether a batch must hold something whose size vguard cannot tell: a prompt, a multimodal item or a block."""
+    model = s.context.model
+    # vLLM checks the batch against an automatic length before it shortens that length.
+    whole_prompts = not s.chunked_prefill and (s.length is None or s.launch.integer(LENGTH) == -1)
+    whole_items = s.launch.switch("--disable-chunked-mm-input") or (model and model.encoder == "with-decoder")
+    mamba = (model and model.shape and model.shape.attention == "hybrid") or s.launch.get("--mamba-cache-mode")
+    whole_blocks = (
+        mamba
+        and features.MAMBA_BLOCK_MUST_FIT_BATCH.holds_for(s.launch.version)
+        and s.launch.switch("--enable-prefix-caching") is not False
+    )
+    return bool(whole_prompts or whole_items or whole_blocks or (s.guessing and not s.knows_batch))
 
 
 def _batch(s: Situation, wanted: int, gain: str) -> list[ProposedChange]:
     # No step can be larger than every sequence at full length, and some models fail on a limit above that.
     new = max(min(wanted, s.sequences * (s.length or wanted)), _batch_floor(s))
     # A smaller batch can make a multimodal model hang, or reject large items.
-    return s.move(BATCH, s.batch, new, gain, lossy=s.multimodal) if new < s.batch else []
+    return s.move(BATCH, s.batch if s.knows_batch else None, new, gain, lossy=s.multimodal) if new < s.batch else []
 
 
 def can_starve_encoder(s: Situation) -> bool:

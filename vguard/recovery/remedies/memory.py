@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from vguard.core.launch import Value
-from vguard.recovery import names
+from vguard.core.launch import Change, Value
+from vguard.recovery import guesses, names
 from vguard.recovery.situation import ProposedChange, Situation
 from vguard.releases import defaults, features
 from vguard.releases.table import has_flag
@@ -15,6 +15,13 @@ NEAR_FULL = 0.95
 _MARGIN = 1.05  # the cache comes out a little different at each start
 _SURE_CUT = 2  # hundredths below the lowest default that may be in force
 _HEADROOM = "leaves more GPU memory free"
+_FEWER_GRAPHS = "captures fewer CUDA graphs"
+_BEYOND_BUDGET = 0.03  # of a GPU: more than the CUDA context and NCCL's buffers add to a healthy vLLM's share
+# Keys of --compilation-config, a list and its maximum, that win over the sizes for all graphs.
+_SPLIT_GRAPH_SIZES = (
+    *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
+    *("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests"),
+)
 
 
 def less_gpu_memory(s: Situation) -> list[ProposedChange]:
@@ -26,8 +33,20 @@ def slightly_less_gpu_memory(s: Situation) -> list[ProposedChange]:
 
 
 def less_gpu_memory_if_full(s: Situation) -> list[ProposedChange]:
-    full = any(gpu.total and gpu.used and gpu.used >= NEAR_FULL * gpu.total for gpu in s.context.gpus)
-    return less_gpu_memory(s) if full else []
+    """A GPU that vLLM was told to fill, or fills by default, is full without any lack of memory."""
+    share = max(NEAR_FULL, defaults.utilization(s.launch) + _BEYOND_BUDGET)
+    full = any(gpu.total and gpu.used and gpu.used >= share * gpu.total for gpu in s.gpus)
+    return less_gpu_memory(s) if full else less_unified_memory(s)
+
+
+def less_unified_memory(s: Situation) -> list[ProposedChange]:
+    """Where the GPU's memory is the host's, the KV cache would grow into whatever else is freed."""
+    return less_gpu_memory(s) if defaults.has_unified_memory(s.gpus) else []
+
+
+def room_for_graphs(s: Situation) -> list[ProposedChange]:
+    """The extensible cache is at its smallest while graphs are captured, whatever the utilization."""
+    return [] if defaults.extensible_kv_cache(s.launch) else slightly_less_gpu_memory(s)
 
 
 def _cut(s: Situation, points: int, share: float) -> list[ProposedChange]:
@@ -67,11 +86,11 @@ def _first(s: Situation, name: str, in_force: float) -> float:
 
 
 def _spare_share(s: Situation) -> float:
-    """How much of the cache one request of --max-model-len tokens does not need."""
+    """How much of the cache may go: what one request of --max-model-len tokens does not need."""
     tokens, length = s.figures.kv_tokens, s.length
     if not tokens or not length or tokens < length:  # with sliding windows, the count can be below the length
         return 0.5
-    return max(0.0, 1 - length * _MARGIN / tokens)
+    return max(0.0, 1 - max(length * _MARGIN / tokens, guesses.LEAST_SHARE if s.guessing else 0))
 
 
 def _spare_utilization(s: Situation, utilization: float) -> float:
@@ -90,12 +109,35 @@ def eager(s: Situation) -> list[ProposedChange]:
 
 
 def fewer_graphs(s: Situation) -> list[ProposedChange]:
-    """The largest graphs take the most memory, so they go. vLLM takes the sizes from one place only."""
+    """The largest graphs take the most memory, so they go."""
     if s.launch.switch(names.EAGER):
         return []
+    split = _fewer_split_graphs(s)
+    shared = _fewer_shared_graphs(s.after(split))
+    if split and any(move.change.name == names.COMPILATION for move in shared):  # that change holds both
+        split, shared = [], [move._replace(change=_from(s, move.change)) for move in shared]
+    return split + shared
+
+
+def _from(s: Situation, change: Change) -> Change:
+    return replace(change, old=s.launch.get(change.name))
+
+
+def _fewer_split_graphs(s: Situation) -> list[ProposedChange]:
+    given = s.launch.get(names.COMPILATION)
+    if not isinstance(given, dict):
+        return []
+    # A quarter of each keeps every list within its maximum.
+    limits = {key: max(_sizes(given.get(key)), default=0) // 4 for key in _SPLIT_GRAPH_SIZES}
+    smaller = {key: _capped(given[key], limit) for key, limit in limits.items() if limit > 0}
+    return s.move(names.COMPILATION, given, given | smaller, _FEWER_GRAPHS)
+
+
+def _fewer_shared_graphs(s: Situation) -> list[ProposedChange]:
+    """The sizes for prefill and decoding alike. vLLM takes them from one place only."""
     given = s.launch.get(names.COMPILATION)
     config = given if isinstance(given, dict) else {}
-    gain = "captures fewer CUDA graphs"
+    gain = _FEWER_GRAPHS
     keys = ("max_cudagraph_capture_size", "cudagraph_capture_sizes")
     flags = (names.GRAPH_MAX, names.GRAPH_SIZES, names.OLD_GRAPH_SIZES)
     in_config = {key: config[key] for key in keys if config.get(key)}
@@ -139,9 +181,12 @@ def smaller_mm_cache(s: Situation) -> list[ProposedChange]:
     version = s.launch.version
     if has_flag(version, names.MM_CACHE):
         old = _amount(s, names.MM_CACHE, 4)
-        return s.move(names.MM_CACHE, old, max(1, int(old // 4)), gain) if old > 1 else []
-    if features.MM_CACHE_SIZE_VARIABLE.holds_for(version) and (size := s.launch.integer(names.OLD_MM_CACHE) or 4) > 1:
-        return s.move(names.OLD_MM_CACHE, s.launch.get(names.OLD_MM_CACHE), str(max(1, size // 4)), gain)
+        new = max(1, int(old // 4), s.lowest(names.MM_CACHE, old))
+        return s.move(names.MM_CACHE, old, new, gain) if new < old else []
+    size = s.launch.integer(names.OLD_MM_CACHE) or 4
+    new = max(1, size // 4, s.lowest(names.OLD_MM_CACHE, size))
+    if features.MM_CACHE_SIZE_VARIABLE.holds_for(version) and new < size:
+        return s.move(names.OLD_MM_CACHE, s.launch.get(names.OLD_MM_CACHE), str(new), gain)
     return []
 
 
