@@ -109,5 +109,10 @@ def scan(*parts):
     return scanner
 
 
+def shows_life(line):
+    """Whether the line puts an error before it in doubt."""
+    return cause(SERVING, worker_error(OOM), line) == "none"
+
+
 def cause(*parts):
     return scan(*parts).diagnose().cause.value

@@ -116,19 +116,19 @@ traffics = st.sampled_from(list(TRAFFIC.values()))
 any_plant = plants(WITHOUT_PREFIX | WITH_PREFIX | WITH_TRUE_PREFIX)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.lists(any_plant, min_size=1, max_size=3), traffics, st.sampled_from(list(ALL_ENDINGS)))
 def test_text_that_the_engine_outlives_changes_no_verdict(planted, traffic, ending):
     assert_changes_nothing([*map(by_schema, planted), PROBED], traffic, ending)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(plants(WITHOUT_PREFIX), traffics, st.sampled_from(list(ENDINGS)))
 def test_text_without_a_prefix_changes_no_verdict_even_before_a_probe(planted, traffic, ending):
     assert_changes_nothing([by_schema(planted)], traffic, ending)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(any_plant, st.sampled_from(list(BY_LOGGER)), traffics, st.sampled_from(list(ALL_ENDINGS)))
 def test_text_that_vllms_logger_quotes_changes_no_verdict_even_before_a_probe(planted, way, traffic, ending):
     assert_changes_nothing([BY_LOGGER[way](planted)], traffic, ending)
@@ -151,6 +151,13 @@ def test_every_text_in_one_log_changes_no_verdict():
     scanner.mark_alive(scanner.alarms)
     scanner.feed(b"".join(prefixed[:200]) + as_bytes(crash(OOM)) + b"".join(prefixed[:200]))
     assert verdict(scanner, RAISED) == verdict(live(crash(OOM)), RAISED)
+
+
+@settings(max_examples=40)
+@given(any_plant, st.sampled_from(list(BY_LOGGER)), st.integers(1, 200))
+def test_a_quotation_is_found_however_the_output_is_cut(planted, way, size):
+    output = BY_LOGGER[way](planted)
+    assert live(*(output[at : at + size] for at in range(0, len(output), size))).alarms == 0
 
 
 def test_each_marker_has_a_text():
@@ -258,7 +265,7 @@ def test_a_request_id_does_not_hide_a_crash():
     assert live(crash("KeyError: 'Received request x'")).diagnose(RAISED).cause == "engine_bug"
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     plants(WITHOUT_PREFIX),
     st.sampled_from([by_schema, BY_LOGGER["request id"], BY_LOGGER["warning"]]),

@@ -20,6 +20,7 @@ from tests.diagnosis.logs import (
     logged,
     real_log,
     scan,
+    shows_life,
     worker_error,
 )
 from vguard.core.failure import Hang, Hint, HostEvidence
@@ -140,7 +141,7 @@ def test_a_headless_engine_says_when_it_is_up():
     assert not scan(ready).is_up
 
 
-def test_only_successful_inference_counts_as_completed():
+def test_only_successful_inference_is_a_sign_of_life():
     def access(request, status):
         return f'INFO:     10.0.0.7:1 - "{request} HTTP/1.1" {status}'
 
@@ -157,7 +158,7 @@ def test_only_successful_inference_counts_as_completed():
         access("POST /v1/chat/completions", "500 Internal Server Error"),
         *logged(API, "INFO", f"Received request x: prompt: {ANSWERED!r}"),
     ]
-    assert scan(counted, ignored).completed_requests == len(counted)
+    assert [line for line in counted + ignored if shows_life(line)] == counted
 
 
 def test_alarms_sound_for_a_death_and_not_for_a_real_healthy_life():

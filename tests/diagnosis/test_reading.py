@@ -81,7 +81,7 @@ def test_lines_that_end_in_a_carriage_return_alone():
 def test_chunking_changes_nothing(log, size):
     whole, pieces = scan(log), scan(*(log[at : at + size] for at in range(0, len(log), size)))
     assert pieces.diagnose() == whole.diagnose()
-    assert (pieces.milestones, pieces.completed_requests) == (whole.milestones, whole.completed_requests)
+    assert pieces.milestones == whole.milestones
 
 
 def test_a_line_counts_although_an_earlier_one_differed_only_in_its_digits():
@@ -93,10 +93,6 @@ def test_a_line_counts_although_an_earlier_one_differed_only_in_its_digits():
 def test_a_line_counts_although_its_neighbour_looks_like_traffic_twice():
     twice = 'INFO:     10.0.0.7:40000 - "GET /a HTTP/1.1 HTTP/1.1" 400 Bad Request'
     assert cause(SERVING, [twice, "vllm-1 exited with code 137"]) == "silent_death"
-
-
-def test_only_answered_inference_requests_are_counted():
-    assert scan([ANSWERED.replace("POST", "GET"), ANSWERED.replace("200 OK", "500")]).completed_requests == 0
 
 
 def test_each_stream_keeps_its_own_partial_line():

@@ -21,6 +21,7 @@ from tests.diagnosis.logs import (
     failed_start,
     logged,
     scan,
+    shows_life,
     stats,
     traceback,
     worker_error,
@@ -201,7 +202,8 @@ def test_a_hardware_fault_counts_whichever_program_met_it():
 def test_a_logged_text_that_quotes_traffic_is_not_traffic(lead):
     quoting = logged(API, "INFO", lead + repr(stats(running=900)[0] + ANSWERED), source="logger.py:70")
     scanner = scan(SERVING, worker_error(OOM), quoting * 3, RPC_TIMEOUT)
-    assert (scanner.diagnose().cause.value, scanner.figures.peak_seqs, scanner.completed_requests) == ("gpu_oom", 3, 1)
+    assert (scanner.diagnose().cause.value, scanner.figures.peak_seqs) == ("gpu_oom", 3)
+    assert not shows_life(quoting)
 
 
 def test_a_crash_loop_is_counted():

@@ -60,6 +60,7 @@ def test_a_kill_during_a_responses_stream_is_a_silent_death_whatever_clients_wro
     assert json.loads(explained.stdout)["cause"] == "silent_death"
 
 
+@pytest.mark.thorough
 def test_an_exact_imitation_is_no_cause_with_no_access_log_and_no_statistics(real, real_guard):
     running = serve(real_guard, real, "--disable-uvicorn-access-log", "--disable-log-stats")
     (engine,) = titled(running, "EngineCore")

@@ -19,7 +19,6 @@ _CHAIN = re.compile(r"[\s|]*(?:During handling of the above|The above exception 
 _TYPE = r"(?:[A-Za-z_]\w{0,60}\.){0,8}"
 _EXCEPTION = re.compile(rf"{_TYPE}(?:[A-Z_]\w{{0,60}})?(?:Error|Exception)(?:_\w+|\(\w+\))?(?::|$|\([\'\"])|what\(\): ")
 _AFTER_FRAMES = re.compile(rf"{_TYPE}(?:_?[A-Z]\w*|\w*error|timeout)(?:\(\w+\))?(?:: |:?$)")
-_ENGINE_PROCESS = re.compile(r"EngineCore|Worker|rank\d")
 _RELAYED_BY_RAY = re.compile(r"RayWorker|(?:^|\d )pid=")
 _IMPORT_ERROR = re.compile(r"(?:ModuleNotFound|Import)Error")
 _MAX_CLUES = 12
@@ -100,7 +99,7 @@ def _scope(line: LogLine, serving: bool, stage: str | None) -> Scope:
         return "request" if serving or stage is None else "other"
     if serving and "apiserver" in line.process.lower():
         return "request"
-    return "engine" if _ENGINE_PROCESS.search(line.process) else "other"
+    return "engine" if markers.ENGINE_PROCESS.search(line.process) else "other"
 
 
 def _extend(error: LoggedError | None, line: LogLine, new: LoggedError) -> LoggedError | None:

@@ -163,6 +163,8 @@ ENGINE_FRAME = _any(
     r":(?:execute_model\w*|engine_step)$",
 )
 REQUEST_FRAME = _any(r"/(?:starlette|fastapi|uvicorn/protocols)/", r"entrypoints/.*(?:serving\w*|api_router)\.py:")
+ENGINE_PROCESS = _any(r"EngineCore|Worker|rank\d")
+ENGINE_SOURCES = ("[core.py:", "[engine.py:", "[multiproc_executor.py:", "[dump_input.py:")  # that log its crashes
 REQUEST_SOURCE = _any(
     r"serving|chat_utils|api_router|tool_parser|protocol|exception_handl|server_utils|backend_\w+\.py"
 )

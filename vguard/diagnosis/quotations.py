@@ -29,10 +29,16 @@ class Quotations:
         """A live stream is exactly what vLLM wrote. In a saved log, something else may have changed the line ends."""
         self._is_live = is_live
         self._message: _OpenMessage | None = None
+        self._has_lost_track = False
         self._grammar_lines = 0  # that may still be quoted
 
+    def lose_track(self) -> None:
+        """Output was left out here, so the next line may be in the middle of a message."""
+        self._message, self._has_lost_track = None, True
+
     def may_concern(self, text: str) -> bool:
-        return bool(self._message or self._grammar_lines) or "\r" in text or ": Warning: " in text
+        is_open = bool(self._message or self._has_lost_track or self._grammar_lines)
+        return is_open or "\r" in text or ": Warning: " in text
 
     def is_quoted(self, text: str, end: str) -> bool:
         """`end` is the character after `text`."""
@@ -43,6 +49,9 @@ class Quotations:
             self._grammar_lines = 0 if end == "\n" and not message else self._grammar_lines
             return False
         header = VLLM_HEADER.search(text, 0, 300)
+        if header and self._has_lost_track:
+            message = _OpenMessage(header[0], text[:1000])
+        self._has_lost_track = False
         goes_on = message and ((header and header[0] == message.header) or (self._is_live and not message.has_new_line))
         if message and goes_on:
             self._message = _OpenMessage(message.header, message.first_line) if end == "\r" else None

@@ -5,7 +5,7 @@ a substring, and only counted. Every other line is parsed. How the output is cut
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -49,13 +49,12 @@ class LogScanner:
     def __init__(self, *, one_start: bool = False) -> None:
         """`one_start` is for the live output of one start. No line can begin another, whatever it says."""
         self._one_start = one_start
-        self.completed_requests = 0
         self._start = StartLog()
         self._writers: set[Writer] = set()  # those that logged during the start
         # With `one_start`, it reads along once the log says that the server is up, and alone once the supervisor has.
         self._serving: ServingLog | None = None
         self._seen_serving = False
-        self._quotations: dict[int, Quotations] = {}
+        self._quotations: defaultdict[int, Quotations] = defaultdict(lambda: Quotations(is_live=self._one_start))
         self._partial: dict[int, bytes] = {}
         self._number = 1  # of the next line
         self._cut_streams: set[int] = set()  # those whose current line began in skipped output
@@ -95,6 +94,10 @@ class LogScanner:
         """Whether a later start served after the last failure."""
         return self._last_failure is not None and self._start.state.has_served and not self._has_failed()
 
+    def is_from_engine(self, data: bytes) -> bool:
+        """Whether this output may hold a line of a serving vLLM's engine. Quick, and safe in any thread."""
+        return self._serving is not None and any(mark in data for mark in self._serving.engine_marks)
+
     def feed(self, chunk: bytes, stream: int = 0) -> None:
         if stream in self._cut_streams:
             # Only the start of a line tells whose it is, and the rest of a prompt must not pass for vLLM's own words.
@@ -118,6 +121,7 @@ class LogScanner:
         self._number += lines
         self._partial.pop(stream, None)
         self._cut_streams.add(stream)
+        self._quotations[stream].lose_track()
 
     def finish(self) -> None:
         """Reads the last lines, which had no newline."""
@@ -159,7 +163,7 @@ class LogScanner:
     def _numbered_lines(self, text: str, stream: int) -> Iterable[tuple[int, str]]:
         first = self._number
         self._number += text.count("\n")
-        quotations = self._quotations.setdefault(stream, Quotations(is_live=self._one_start))
+        quotations = self._quotations[stream]
         if quotations.may_concern(text):
             return self._unquoted_lines(text, first, quotations)
         return enumerate(text.split("\n")[:-1], first)
@@ -207,7 +211,6 @@ class LogScanner:
             self._start.saw_traffic()
             self._notice_serving()
         if completed := len(_COMPLETED.findall(text)):
-            self.completed_requests += completed
             self._start.answered(completed)
             if self._serving:
                 self._serving.saw_answer()

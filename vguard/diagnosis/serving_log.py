@@ -5,6 +5,7 @@ stop or figure is therefore only a claim. It is dropped once the engine is seen 
 failure is weighed by its prefix, and against the way in which the host saw the processes end.
 """
 
+import re
 import signal
 from dataclasses import dataclass, fields, replace
 from enum import Enum, IntEnum
@@ -58,6 +59,7 @@ class ServingLog:
         """`figures` and `writers` are those of the start. With no `writers`, vLLM's prefix is unknown."""
         self.figures = figures
         self.alarms = 0  # rises with each line that makes or extends a claim
+        self.engine_marks = _engine_marks(writers)
         self._writers = writers
         self._reader = ErrorReader()
         self._open: dict[tuple[ClaimKind, Prefix], list[_Claim]] = {}
@@ -225,6 +227,14 @@ class ServingLog:
                     self._is_imitated |= prefix is Prefix.OTHER and kind is not ClaimKind.FIGURES
                     self._reader.close(claim.error)
             alike[:] = [claim for claim in alike if claim.serial > alarms]
+
+
+def _engine_marks(writers: set[Writer]) -> tuple[bytes, ...]:
+    """Each line that the engine or a worker logs holds one of these."""
+    processes = {process for _, process in writers if markers.ENGINE_PROCESS.search(process)}
+    pids = {f"{pid[0]})" for process in processes if (pid := re.search(r"pid=\d+", process))}
+    has_prefix = any("EngineCore" in process for process in processes)
+    return tuple(mark.encode() for mark in (*pids, *(() if has_prefix else markers.ENGINE_SOURCES)))
 
 
 def _faulted(status: int | None) -> bool:

@@ -6,7 +6,7 @@ _MAX_SOURCES = 1024  # bounds the memory; that many signs count as proof too
 
 
 class SignsOfLife:
-    """Counts the reports that the engine made tokens, by source: the supervisor, or one engine's throughput lines.
+    """Counts the reports that the engine made tokens, by source: one engine's throughput lines.
 
     A throughput line averages the last ten seconds, so the first report from each source may describe work that was
     done before the event. The second report from the same source cannot.

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.diagnosis.logs import OOM, SERVING, as_bytes, crash
 from vguard.diagnosis.scanner import LogScanner
-from vguard.engine.output.backlog import CAPACITY, PIECE, Backlog, OutputPiece
+from vguard.engine.output.backlog import CAPACITY, PIECE, SPARED, Backlog, OutputPiece
 
 FILLER = b"x" * (PIECE - 1) + b"\n"
 
@@ -40,6 +40,21 @@ def test_any_flood_keeps_its_end_and_its_line_count_in_bounded_memory(runs):
     assert whole.endswith(kept)
     assert min(len(whole), CAPACITY - 3 * PIECE) <= len(kept) <= CAPACITY
     assert sum(piece.skipped_lines or 0 for piece in pieces) + kept.count(b"\n") == whole.count(b"\n")
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(1, 40)), max_size=8))
+def test_the_engines_pieces_are_skipped_last_and_keep_their_line_numbers(runs):
+    backlog = Backlog(lambda data: b"engine" in data)
+    writers = [b"engine" if is_engine else b"client" for is_engine, count in runs for _ in range(count)]
+    for number, writer in enumerate(writers):
+        backlog.put_output((b"%d %s " % (number, writer)).ljust(PIECE - 1) + b"\n", 0)
+    pieces, kept = take_all(backlog), []
+    for piece in pieces:
+        kept.append((kept[-1] + 1 if kept else 0) + (piece.skipped_lines or 0))
+        assert int(piece.data.split()[0]) == kept[-1]
+    assert len(pieces) * PIECE <= CAPACITY + SPARED
+    engines = [number for number, writer in enumerate(writers) if writer == b"engine"]
+    assert set(engines[1 - SPARED // PIECE :]) <= set(kept)
 
 
 def test_a_flood_pushes_out_neither_the_other_stream_nor_a_call():

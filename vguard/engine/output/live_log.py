@@ -37,7 +37,7 @@ class LiveLog:
         self.bytes_seen = 0
         self.last_output = time.monotonic()
         self._changed = threading.Condition()  # guards the fields below, and is never held while scanning
-        self._backlog = Backlog()
+        self._backlog = Backlog(self._scanner.is_from_engine)
         self._catch_up_left: float | None = None  # seconds; None while no diagnosis is due
         self._closed = False
         self._scanning = False
