@@ -125,3 +125,11 @@ def test_an_unreadable_file_is_status_2(guard, path, reason):
     result = guard.run("explain", path)
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith(f"vguard: cannot read {path}: {reason}")
+
+
+def test_a_secret_of_the_logged_arguments_or_of_the_shell_is_masked_where_it_is_echoed(guard, tmp_path):
+    logged = "INFO non-default args: {'model': 'org/m', 'api_key': ['correcthorse', 'secondhorse']}"
+    error = "RuntimeError: org/m refused correcthorse, secondhorse and batterystaple"
+    (tmp_path / "log").write_bytes(as_bytes([logged, *SERVING, *crash(error)]))
+    shown = guard.run("explain", "log", env={"HF_TOKEN_READ": "batterystaple"}).stdout
+    assert "org/m refused ***, *** and ***" in shown

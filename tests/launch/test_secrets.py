@@ -233,6 +233,11 @@ def test_a_generated_value_is_a_secret_under_any_name(value):
         ("{'pwd': 'a b', 'db': 1}", "{'pwd': '***', 'db': 1}"),
         ("HF_TOKEN_READ=abcdefgh OPENAI_API_KEY_2=abc", "HF_TOKEN_READ=*** OPENAI_API_KEY_2=***"),
         ("GET /m?sv=1&sig=a%2Fb%3D&code=q7Rt2Vx9LmZ4cW8y x", "GET /m?sv=1&sig=***&code=*** x"),
+        ("{'credentials': {'a': 'b'}, 'db': 1}", "{'credentials': {***}, 'db': 1}"),
+        (json.dumps(json.dumps('{"pwd": "abc"}')), json.dumps(json.dumps('{"pwd": "***"}'))),
+        ("Cookie: lang=en; id=abc was sent", "Cookie: *** was sent"),
+        ("GET /to/redis%3A%2F%2Fops%3Aabc%40cache", "GET /to/redis%3A%2F%2F***%40cache"),
+        ("password = 'abc'", "password = '***'"),
         ("X-Api-Key: abc", "X-Api-Key: ***"),
         ("{'authorization': b'Basic b3Bz'}", "{'authorization': b'***'}"),
         ("--additional-config.redis.pwd abc --port 1", "--additional-config.redis.pwd *** --port 1"),
@@ -266,6 +271,7 @@ def test_evidence_stays_readable():
         "CHECKPOINT": "Qwen/Qwen2.5-VL-72B-Instruct-GPTQ-Int4",
         "GOOGLE_APPLICATION_CREDENTIALS": "/etc/gcp/reader.json",
         "SSH_AUTH_SOCK": "/run/agent/socket",
+        "IMAGE": "vllm:v0.10.2@sha256:3f9a",
         "RAY_AUTH_MODE": "disabled",
         "VLLM_MOE_MAX_TOKEN": "16384",
         "VLLM_TOKEN_BUCKET": "8192",
@@ -288,6 +294,7 @@ def test_evidence_stays_readable():
         "Missing key: model.layers.0.mlp.weight; {'key': 'lm_head.weight'}; prompt_token_ids=[1, 2]; token_budget=2048",
         "undefined symbol: _ZN3c104cuda9SetDeviceEabPKcS2_iRKSs in /root/.triton/cache/q7Rt2Vx9LmZ4cW8yKb3N/k.so",
         "request chatcmpl-3f9a1c7e5b2d48609a7c1e3f5b8d2046 to http://127.0.0.1:8000/v1/files?owner=ops@example.com",
+        "Invalid credentials: the hub said no; ERROR_INVALID_KEY: missing; token = next(tokens)",
         "ghcr.io/org/vllm:v1@sha256:3f9a, https://huggingface.co/org/model@main, tcp://[::1]:29500",
     ):
         assert scrub(line) == line

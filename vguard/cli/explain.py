@@ -1,5 +1,7 @@
 """`vguard explain`: the root cause and the remedy, from a saved log."""
 
+import os
+import re
 import sys
 
 import click
@@ -7,10 +9,14 @@ import click
 from vguard.cli.output import show, show_json, wrap_width
 from vguard.cli.views.explain import explain_document, explain_text
 from vguard.core.exits import Refusal
+from vguard.core.launch import Launch
 from vguard.diagnosis.scanner import LogScanner
 from vguard.launch.secrets import Scrubber
 from vguard.logfile import read_log
 from vguard.settings import Settings
+
+_ARGUMENTS = re.compile(rb"args: (?:\{|Namespace\()[^\r\n]{0,20000}")
+_MOST_LAUNCHES = 20
 
 
 @click.command("explain")
@@ -25,10 +31,15 @@ def command(settings: Settings, as_json: bool, file: str) -> None:
     if file == "-" and sys.stdin is not None and sys.stdin.isatty():
         raise Refusal("standard input is a terminal. Pipe a log in: `docker logs NAME 2>&1 | vguard explain -`.")
     scanner = LogScanner()
+    arguments: set[bytes] = set()
     for chunk in read_log(file):
         scanner.feed(chunk)
+        if len(arguments) < _MOST_LAUNCHES:
+            arguments.update(_ARGUMENTS.findall(chunk)[:_MOST_LAUNCHES])
     scanner.finish()
-    diagnosis, scrub = scanner.diagnose(), Scrubber(None)
+    # The launch is not known, but its secrets may be in this shell, or where vLLM has logged its arguments.
+    logged = tuple(line.decode(errors="replace") for line in arguments)
+    diagnosis, scrub = scanner.diagnose(), Scrubber(Launch((), logged, os.environ, None, {}))
     if as_json or settings.json:
         show_json(explain_document(diagnosis, scanner, scrub))
     else:

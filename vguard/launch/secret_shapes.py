@@ -26,11 +26,14 @@ FLAG_VALUES = rf"{QUOTED}|(?!-|{_PROSE}){BARE}(?: +(?=[A-Za-z]*[0-9]|[A-Za-z]+[-
 WATERMARK = r"""(?P<name>watermark_config['"]?[=:] ?\w*[({][^)}\n]{0,200}?key['"]?[=:] ?)(?P<value>[^,)}\n]+)"""
 
 # api_key='x' and HF_TOKEN=x; 'api_key': ['x']; api-key: x; --api-key x; ['--api-key', 'x'].
-_NAME = re.compile(r"""(?<![\w.-])(?:(?P<flag>--[\w.-]*\w)(?: +|['"], )|(?P<name>[\w.-]+)(?:=|\\*['"] ?: ?|: +))""")
-_VALUE = re.compile(rf"{LIST}|(?:b(?=['\"]))?(?:{QUOTED})|{SCHEME}{BARE}")
+_NAME = re.compile(
+    r"""(?<![\w.-])(?:(?P<flag>--[\w.-]*\w)(?: +|['"], )|(?P<name>[\w.-]+)"""
+    rf"""(?:=| = (?=['"])|\\*['"] ?: ?|: +(?!{_PROSE})))"""
+)
+_VALUE = re.compile(rf"""{LIST}|\{{[^}}\n]*|b?(?:{QUOTED})|\\+"[^"\\\n]*|{SCHEME}{BARE}""")
 _FLAG_VALUES = re.compile(FLAG_VALUES)
 _QUERY_VALUE = re.compile(r"""[^\s&'"\\]+""")
-_OPENING = re.compile(r"""\[?(?P<quote>b?\\?['"])?""")
+_OPENING = re.compile(r"""\{|\[?(?P<quote>b?\\*['"])?""")
 
 # A password may hold any character, so the last @ before what is surely a host ends it. Else the first host does.
 _PASSWORD = r"""(?:(?!://|['"][,:})\]])\S){0,512}"""
@@ -49,6 +52,8 @@ _SHAPES = [
     re.compile(pattern)
     for pattern in (
         WATERMARK,
+        r"""(?i)\bCookie: +(?P<value>[^\s=]+=[^\s;]*(?:; [^\s=]+=[^\s;]*)*)""",
+        r"(?i)%3A%2F%2F(?P<value>[\w.-]{0,128}%3A[\w.%+~-]{1,512})%40",  # a URL within a URL
         r"\bBearer +(?P<value>[\w.~+/=-]{8,})",
         rf"(?<![\w-])(?P<value>{_ISSUED})",
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?P<value>[\w\s+/=\\]+)",
@@ -111,6 +116,8 @@ def _is_secret_in_prose(named: re.Match[str], value: str) -> bool:
         return False
     if secrecy(name) is Secrecy.CERTAIN:
         return not named[0].lower().startswith("token: ") or looks_like_a_key(value)
+    if named[0].startswith(f"{name}: ") and not name.lower().startswith("x-"):
+        return looks_like_a_key(value)
     is_setting = name.isupper() or name.startswith("--") or name.lower().startswith("x-")
-    is_password = re.search(r"(?i)(?:pass|pw|auth)\Z", name) is not None and not named[0].startswith(f"{name}: ")
+    is_password = re.search(r"(?i)(?:pass|pw|auth)\Z", name) is not None
     return is_setting or is_password or looks_like_a_key(value)

@@ -16,7 +16,8 @@ from vguard.launch.secret_shapes import secret_spans
 
 # A whole value that is an address. Its password may hold anything, and a proxy's or a database's may have no scheme.
 _LOGIN = re.compile(
-    r"(?:[\w+.-]+://|(?![\w+.-]+://))(?P<user>[^\s/:={\"]*):(?!\d{1,5}/[\w./-]*@\w*\Z)(?P<password>.+)@[\w\[][^\s@]*",
+    r"(?:[\w+.-]+://|(?![\w+.-]+://|mailto:))(?P<user>[^\s/:={\"]*):(?!\d{1,5}/[\w./-]*@\w*\Z)"
+    r"(?P<password>.+)@(?!sha256:)[\w\[][^\s@]*",
     re.DOTALL,
 )
 _EVIDENCE = ("--model", "--tokenizer", "--revision", "--served-model-name")
@@ -119,7 +120,8 @@ def _within(text: str) -> Iterator[str]:
     logins = [found_text for found_text in found if f"://{found_text}@" in text]
     if login := _LOGIN.fullmatch(text):
         logins.append(f"{login['user']}:{login['password']}")
-    yield from found
+    for secret in found:
+        yield from (secret, *re.split(r"""['"], ?['"]""", secret))  # a list is found as one
     for credentials in logins:
         password = credentials.partition(":")[2]
         # A URL parser stops at such a character, and quotes what it has read.
