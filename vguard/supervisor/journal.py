@@ -25,6 +25,7 @@ from vguard.policy.state import MachineState, RunState
 from vguard.report.console import incident_lines
 from vguard.report.reporter import Reporter
 from vguard.store.instance import InstanceStore
+from vguard.store.saved_history import masked_history
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ class Journal:
         )
 
     def save(self, history: History) -> None:
-        self._write("history", partial(self.store.save_history, history))
+        self._write("history", partial(self.store.save_history, masked_history(history, self._scrub)))
 
     def new_id(self) -> str:
         stamp = datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")

@@ -30,6 +30,7 @@ from vguard.report.systemd import OWN_VARIABLES, SystemdReporter
 from vguard.report.termination import TerminationLog, write_termination_log
 from vguard.settings import Settings
 from vguard.store.instance import InstanceStore
+from vguard.store.saved_history import masked_history, restored_history
 from vguard.supervisor.journal import Journal
 from vguard.supervisor.loop import Supervisor
 
@@ -67,7 +68,8 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
     _check_admin_port(settings, launch)
     name = settings.name or instance_name(launch)
     store = InstanceStore.open(settings.state_dir, name, os.environ)
-    saved = store.load_history()
+    stored = store.load_history()
+    saved = stored and restored_history(stored, launch, scrub)
     facts = gather_facts(launch, install)
     try:
         base = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0])
@@ -81,7 +83,7 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
 
     async def run() -> int:
         journal = Journal(name, store, _reporters(settings, name), scrub)
-        if history != (saved or history) and settings.mode == "act":
+        if stored and masked_history(history, scrub) != stored and settings.mode == "act":
             journal.save(history)
         config = RunConfig(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)), facts)
         return await Supervisor(config, history, facts, install, journal, outlets).run()
