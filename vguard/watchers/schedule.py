@@ -6,6 +6,7 @@ from typing import Any
 from vguard.watchers.base import WatchContext
 from vguard.watchers.gpu import watch_gpus
 from vguard.watchers.hang import watch_hangs
+from vguard.watchers.lost_process import watch_processes
 from vguard.watchers.ranks import watch_rank
 from vguard.watchers.restore import watch_restore
 from vguard.watchers.start import watch_start
@@ -18,6 +19,7 @@ WHILE_STARTING: dict[str, Watcher] = {"watching the start": watch_start}
 WHILE_SERVING: dict[str, Watcher] = {
     "watching for hangs": watch_hangs,
     "checking the errors in the log": probe_after_alarms,
+    "watching the engine's processes": watch_processes,
     "watching the GPUs": watch_gpus,
     "waiting for the restore": watch_restore,
 }

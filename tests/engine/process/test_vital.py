@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support import wait_for
+from vguard.engine.process.vital import ProcessTraits, read_traits, vital_among
+
+SERVER = "/env/bin/python /env/bin/vllm serve m"
+SPAWNED = "/env/bin/python -c spawn_main --multiprocessing-fork"
+TRACKER = "/env/bin/python -c resource_tracker"
+COMPILER = "/env/bin/python /env/torch/_inductor/compile_worker/__main__.py"
+ENGINE, WORKER = "VLLM::EngineCore", "VLLM::Worker_TP0"
+VITAL, HELPER, MESSAGES = True, False, True
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        [
+            (VITAL, ENGINE, SERVER),
+            (VITAL, WORKER, ENGINE),
+            (HELPER, WORKER, WORKER),
+            (HELPER, SPAWNED, SERVER, MESSAGES),
+        ],
+        [(VITAL, SPAWNED, SERVER, MESSAGES), (VITAL, SPAWNED, SPAWNED, MESSAGES), (HELPER, SPAWNED, SERVER)],
+        [(VITAL, SERVER, SERVER, MESSAGES), (HELPER, SERVER, SERVER), (HELPER, "python sidecar.py", SERVER, MESSAGES)],
+        [(VITAL, SPAWNED, SERVER), (HELPER, COMPILER, SPAWNED), (HELPER, COMPILER, COMPILER), (HELPER, "sh", "sh")],
+        [(VITAL, SPAWNED, SERVER), (VITAL, "ray::RayWorkerWrapper", "raylet"), (HELPER, "ray::IDLE", "raylet")],
+    ],
+    ids=["titles", "spawned", "forked", "no thread names", "private Ray cluster"],
+)
+def test_engines_and_workers_are_told_from_helpers(tree):
+    rows = [(HELPER, SERVER, "", MESSAGES), (HELPER, TRACKER, SERVER), *tree]
+    processes = [
+        ProcessTraits(pid, 0, tuple(words.split()), tuple(parent.split()), bool(messages))
+        for pid, (_, words, parent, *messages) in enumerate(rows)
+    ]
+    assert sorted(process.pid for process in vital_among(processes)) == [pid for pid, row in enumerate(rows) if row[0]]
+
+
+def test_a_process_is_gone_before_it_is_reaped():
+    names_itself = "open('/proc/self/comm', 'w').write('ZMQbg/IO/0'); print(flush=True); input()"
+    with psutil.Popen([sys.executable, "-c", names_itself], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        (traits,) = read_traits([child])
+        assert (traits.has_message_thread, traits.is_gone) == (True, False)
+        child.kill()
+        wait_for(lambda: traits.is_gone, "its end")
+    assert traits.is_gone

@@ -1,0 +1,75 @@
+"""Tells the processes that vLLM cannot serve without, its engines and workers, from helpers that come and go."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from vguard.host.procfs import read_stat
+from vguard.releases.process_names import ENGINE_TITLES, MESSAGE_THREAD
+
+
+@dataclass(frozen=True)
+class ProcessTraits:
+    pid: int
+    born: int
+    words: tuple[str, ...]
+    parent_words: tuple[str, ...]  # empty if the parent is none of vLLM's
+    has_message_thread: bool
+
+    @property
+    def title(self) -> str | None:
+        """A forked helper has its parent's title, which does not count."""
+        first = self.words[0].strip() if self.words else ""
+        return first if first.startswith(ENGINE_TITLES) and self.words != self.parent_words else None
+
+    @property
+    def is_from_multiprocessing(self) -> bool:
+        """Spawned by it, or a fork of a Python program."""
+        is_python = bool(self.words) and os.path.basename(self.words[0]).lower().startswith("python")
+        is_compile_worker = any("compile_worker" in word for word in self.words[:3])
+        is_fork = self.words == self.parent_words and not is_compile_worker
+        return is_python and (is_fork or "--multiprocessing-fork" in self.words)
+
+    @property
+    def is_gone(self) -> bool:
+        stat = read_stat(self.pid)
+        if stat is None:  # it also cannot be read while vguard is out of descriptors
+            return not os.path.exists(f"/proc/{self.pid}")
+        return stat.born != self.born or stat.zombie or stat.exiting
+
+    def __str__(self) -> str:
+        return f"{self.title[:60] if self.title else 'an engine or worker process'} (pid {self.pid})"
+
+
+def vital_among(processes: Sequence[ProcessTraits]) -> list[ProcessTraits]:
+    """By the best sign that the release gives. Without titles, ZeroMQ's threads tell an engine from a pool's helper."""
+    titled = [process for process in processes if process.title]
+    if any(process.title and "EngineCore" in process.title for process in titled):
+        return titled
+    children = [process for process in processes if process.is_from_multiprocessing]
+    return titled + ([child for child in children if child.has_message_thread] or children)
+
+
+def read_traits(processes: Sequence[psutil.Process]) -> list[ProcessTraits]:
+    """May block: /proc waits for a process that is stuck in a driver."""
+    words: dict[int, tuple[str, ...]] = {}
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            words[process.pid] = tuple(process.cmdline())
+    return [
+        ProcessTraits(pid, stat.born, words[pid], words.get(stat.parent, ()), _has_message_thread(pid))
+        for pid in words
+        if (stat := read_stat(pid))
+    ]
+
+
+def _has_message_thread(pid: int) -> bool:
+    for name in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if name.read_bytes().startswith(MESSAGE_THREAD):
+                return True
+    return False
