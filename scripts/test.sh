@@ -1,12 +1,13 @@
 #!/bin/bash
 # test.sh [--real | --all] [PYTEST ARGUMENTS]: the quick suite. With --real, also the tests on real vLLM and of
-# installing, as CI runs them. With --all, also the real ones that are too slow for that.
+# installing, as CI runs them: on the newest release, and the main job on the oldest too. With --all, also the real
+# ones that are too slow for that, and the releases between.
 set -euo pipefail
 # shellcheck source=scripts/env.sh
 . "$(dirname "$0")/env.sh"
 case ${1:-} in
-  --real) on_vllm="real and not install and not thorough" && shift ;;
-  --all) on_vllm="real and not install" && shift ;;
+  --real) on_vllm="real and not install and not thorough" more_releases=$(head -n 1 tests/cpu_vllm/releases.txt) && shift ;;
+  --all) on_vllm="real and not install" more_releases=$(head -n -1 tests/cpu_vllm/releases.txt) && shift ;;
   *) on_vllm= ;;
 esac
 need_venv dev
@@ -18,6 +19,7 @@ pytest -n 4 --dist worksteal -m "not real and not install" "$@"
 [ -n "$on_vllm" ] || exit 0
 
 need_cpu_vllm
+for version in $more_releases; do tests/cpu_vllm/install.sh "$VGUARD_TEST_VLLM-$version" "$version"; done
 # A selection of tests may leave nothing to run in one of the groups, which pytest reports as status 5.
 pytest -m install "$@" || (($? == 5 && $# > 0))
 tests/cpu_vllm/isolated.sh pytest -n 3 --dist loadgroup -m "$on_vllm" --durations 10 "$@" || (($? == 5 && $# > 0))

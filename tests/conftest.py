@@ -47,13 +47,19 @@ def guard(tmp_path, standin):
 
 
 @pytest.fixture(scope="session")
-def real():
+def real(request):
+    """The vLLM in VGUARD_TEST_VLLM. Under `on_releases`, another release is in that folder's name plus `-VERSION`."""
     home = os.environ.get("VGUARD_TEST_VLLM")
     if not home:
         pytest.skip("needs real vLLM: run scripts/test.sh --real")
     if any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"):
         pytest.fail("real vLLM runs only on a loopback-only network: use tests/cpu_vllm/isolated.sh")
-    return RealVllm(home)
+    main = RealVllm(home)
+    if (version := getattr(request, "param", main.version)) == main.version:
+        return main
+    if not os.path.isdir(f"{home}-{version}"):
+        pytest.skip(f"needs vLLM {version}: run scripts/test.sh --all")
+    return RealVllm(f"{home}-{version}")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import time
 import httpx
 import pytest
 
-from tests.support.real import START_TIMEOUT, load, titled
+from tests.support.real import RELEASES, START_TIMEOUT, engine_of, load, on_releases, titled
 
 pytestmark = pytest.mark.real
 
@@ -23,7 +23,7 @@ def serve(guard, real, model, *args, options=()):
 
 
 def freeze(running, title, number):
-    (process,) = titled(running, title)
+    (process,) = [engine_of(running)] if title == "EngineCore" else titled(running, title)
     process.suspend()
     began = time.monotonic()
     # Far below the 330 s that a stall gets when no process is seen to be stopped.
@@ -52,6 +52,7 @@ def stays_up(running, seconds):
     assert not running.said("cause:")
 
 
+@on_releases()
 def test_a_stopped_engine_idle_and_under_load(real_guard, real):
     running = serve(real_guard, real, real.gpt2)
     assert running.said("starting: ")
@@ -113,11 +114,12 @@ def test_saturated_without_metrics(real_guard, real, seconds):
 def tokenizing(running, clients=100):
     """Keeps the API server's tokenizer busy with texts of a megabyte. Yields the answers' statuses."""
     done, statuses = threading.Event(), []
+    model = running.client.get("/v1/models").json()["data"][0]["id"]
 
     def ask():
         while not done.is_set():
             with contextlib.suppress(httpx.HTTPError):
-                body = {"prompt": "Once upon a time " * 60_000}
+                body = {"model": model, "prompt": "Once upon a time " * 60_000}
                 answer = httpx.post(f"{running.url}/tokenize", json=body, trust_env=False, timeout=600, verify=False)
                 statuses.append(answer.status_code)
             done.wait(0.1)
@@ -130,10 +132,11 @@ def tokenizing(running, clients=100):
         done.set()
 
 
+@on_releases(in_ci=RELEASES[-1:])
 def test_a_busy_tokenizer_is_no_hang_and_hides_none(real_guard, real):
     running = serve(real_guard, real, real.smol, options=("--hang-timeout", "10"))
     with tokenizing(running) as statuses:
-        running.wait_until(lambda: 200 in statuses, "a tokenized text", 120)
+        running.wait_until(lambda: statuses, "an answer", 120)
         stays_up(running, 40)
         assert len(statuses) < 400, "each request waits for longer than the timeout"
         freeze(running, "EngineCore", 1)

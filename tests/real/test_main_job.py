@@ -1,14 +1,17 @@
-"""The main job on real vLLM."""
+"""The main job on each real release of vLLM. Run with `-s` to see how long each verdict took."""
 
+import contextlib
+import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import ROOT, is_running, wait_for
-from tests.support.real import START_TIMEOUT, load, titled
+from tests.support.real import START_TIMEOUT, engine_of, load, on_releases, workers_of
 
 pytestmark = pytest.mark.real
 
@@ -25,14 +28,31 @@ def shm_files_of(processes):
     return [entry.path for entry in os.scandir("/dev/shm") if entry.inode() in inodes]
 
 
-def kill_and_recover(running, choose, count):
-    wait_for(lambda: running.status()["state"] == "serving", "the status")
-    top, old = vllm_processes(running)
-    files = shm_files_of(old)
+def api_server_of(running):
+    return vllm_processes(running)[0]
+
+
+def last_worker_of(running):
+    return workers_of(running)[-1]
+
+
+@contextlib.contextmanager
+def under_load(running):
     with load(running.url) as flowing:
         assert flowing.wait(START_TIMEOUT)
-        choose(top).kill()
-        running.wait_for_line("vguard: cause:", count)
+        yield
+
+
+def kill_and_recover(running, choose, count, *, idle=False):
+    wait_for(lambda: running.status()["state"] == "serving", "the status")
+    _, old = vllm_processes(running)
+    files = shm_files_of(old)
+    with contextlib.nullcontext() if idle else under_load(running):
+        choose(running).kill()
+        began = time.monotonic()
+        line = running.wait_for_line("vguard: cause:", count)
+        print(f"\nkill of {choose.__name__}, {'idle' if idle else 'under load'}: {time.monotonic() - began:.1f} s")
+    assert "cause: silent_death" in line
     running.wait_until_serving(count + 1, START_TIMEOUT)
     assert running.complete().json()["choices"][0]["text"]
     assert not [process for process in old if process.is_running()]
@@ -44,35 +64,62 @@ def kill_and_recover(running, choose, count):
     return files
 
 
+@on_releases()
 def test_one_process_comes_back_from_each_kill_and_stops_during_a_stream(real, real_guard):
-    running = real_guard.serve(*real.ARGS, "--max-num-batched-tokens", "512", model=real.gpt2)
+    running = real_guard.serve(*real.ARGS, "--max-num-seqs", "128", model=real.gpt2)
     running.wait_until_serving(timeout=START_TIMEOUT)
-    kill_and_recover(running, lambda top: titled(running, "EngineCore")[0], 1)
-    assert "silent_death" in running.said("vguard: cause:")[0]
-    assert running.status()["degraded"]
-    kill_and_recover(running, lambda top: top, 2)
+    kill_and_recover(running, engine_of, 1, idle=True)
+    kill_and_recover(running, engine_of, 2)
+    changed = running.status()["degraded"]["--max-num-seqs"]["to"]
+    assert f"--max-num-seqs={changed}" in api_server_of(running).cmdline()
+    kill_and_recover(running, api_server_of, 3)
 
     _, processes = vllm_processes(running)
     with load(running.url, max_tokens=900) as flowing:
         assert flowing.wait(START_TIMEOUT)
         assert running.stop() == 0
     assert not any(map(is_running, processes))
-    assert len(running.said("vguard: cause:")) == 2
+    assert len(running.said("vguard: cause:")) == 3
 
 
+@on_releases()
 def test_tensor_parallel_comes_back_from_each_kill_and_dies_with_vguard(real, real_guard):
     running = real_guard.serve(*real.ARGS, "-tp", "2", model=real.gpt2)
     running.wait_until_serving(timeout=START_TIMEOUT)
-    assert kill_and_recover(running, lambda top: titled(running, "EngineCore")[0], 1)
-    assert kill_and_recover(running, lambda top: titled(running, "Worker_TP1")[0], 2)
-    assert kill_and_recover(running, lambda top: top, 3)
-    assert all("silent_death" in line for line in running.said("vguard: cause:"))
+    assert kill_and_recover(running, engine_of, 1)
+    assert kill_and_recover(running, last_worker_of, 2)
+    assert kill_and_recover(running, api_server_of, 3)
 
     _, processes = vllm_processes(running)
     files = shm_files_of(processes)
     running.process.kill()
     wait_for(lambda: not any(map(is_running, processes)), "vLLM to end")
     wait_for(lambda: not any(map(os.path.exists, files)), "its files to go")
+
+
+def streamed_text(running, path, body, on_chunk=lambda count: None):
+    pieces = []
+    with running.client.stream("POST", path, json=body, timeout=START_TIMEOUT) as answer:
+        for line in answer.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                (choice,) = json.loads(line.removeprefix("data: "))["choices"]
+                pieces.append(choice["text"] if "text" in choice else choice["delta"].get("content") or "")
+                on_chunk(len(pieces))
+    return "".join(pieces), choice["finish_reason"]
+
+
+@on_releases()
+@pytest.mark.parametrize("chat", [False, pytest.param(True, marks=pytest.mark.thorough)], ids=["text", "chat"])
+def test_a_stream_that_is_cut_behind_the_shield_comes_out_whole(real, real_guard, chat):
+    running = real_guard.serve(*real.ARGS, model=real.smol, options=("--shield",), env=real.QUICK)
+    running.wait_until_serving(timeout=START_TIMEOUT)
+    path, prompt = "/v1/chat/completions" if chat else "/v1/completions", "Tell a long story."
+    body = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+    body |= {"model": str(real.smol), "max_tokens": 48, "temperature": 0, "ignore_eos": True, "stream": True}
+    uncut, engine = streamed_text(running, path, body), engine_of(running)
+    assert streamed_text(running, path, body, lambda count: count == 8 and engine.kill()) == uncut
+    assert running.said("cause: silent_death")
+    wait_for(lambda: running.status()["shield"]["continued"] == 1, "the count")
 
 
 def test_a_small_shm_is_refused_with_the_size_to_use(real, real_guard):

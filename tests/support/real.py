@@ -6,14 +6,26 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
+from tests.support import ROOT
+
+RELEASES = (ROOT / "tests/cpu_vllm/releases.txt").read_text().split()  # oldest first
 START_TIMEOUT = 400  # for one start, on a machine that is busy with other things
+
+
+def on_releases(*versions, in_ci=(RELEASES[0], RELEASES[-1])):
+    """Runs a test with `real` as each of these releases, by default all."""
+    thorough = pytest.mark.thorough
+    params = [pytest.param(version, marks=() if version in in_ci else thorough) for version in versions or RELEASES]
+    return pytest.mark.parametrize("real", params, indirect=True)
 
 
 class RealVllm:
     # Engine and workers skip their imports; for tests whose subject is not how processes are handled.
     QUICK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # noqa: RUF012
-    ARGS = ("--dtype", "float32", "--enforce-eager", "--max-model-len", "1024", "--kv-cache-memory-bytes", "256M")
+    ARGS_OF_EVERY_RELEASE = ("--dtype", "float32", "--enforce-eager", "--max-model-len", "1024")
+    ARGS = (*ARGS_OF_EVERY_RELEASE, "--kv-cache-memory-bytes", "256M")
 
     def __init__(self, home):
         self.home = Path(home)
@@ -21,6 +33,10 @@ class RealVllm:
         self.python, self.executable = self.bin / "python", self.bin / "vllm"
         self.smol = self.home / "models/smol"  # has a chat template
         self.gpt2 = self.home / "models/distilgpt2"  # its heads divide by two
+        (info,) = self.home.glob("lib/python*/site-packages/vllm-*.dist-info")
+        self.version = info.name.removeprefix("vllm-").removesuffix(".dist-info")
+        if self.version in ("0.8.1", "0.9.0"):  # they lack the flag, and the plugin gives them the same size
+            self.ARGS = self.ARGS_OF_EVERY_RELEASE
 
 
 def titled(running, title):
@@ -31,6 +47,21 @@ def titled(running, title):
             if any(word.startswith("VLLM::") and title in word for word in process.cmdline()[:1]):
                 found.append(process)
     return found
+
+
+def engine_of(running):
+    """Also in a release without titles, where it is the API server's one child apart from the resource tracker."""
+    top = psutil.Process(running.status()["vllm_pid"])
+    (engine,) = titled(running, "EngineCore") or _spawned_by(top)
+    return engine
+
+
+def workers_of(running):
+    return titled(running, "Worker") or _spawned_by(engine_of(running))
+
+
+def _spawned_by(parent):
+    return [child for child in parent.children() if "resource_tracker" not in " ".join(child.cmdline())]
 
 
 @contextlib.contextmanager
