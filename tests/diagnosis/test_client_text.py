@@ -288,3 +288,17 @@ def test_a_saved_log_of_a_server_that_drains_is_still_a_stop():
     assert cause(SERVING, UVICORN_STOPS, ANSWERED) == "none"
     assert cause(SERVING, SHUTDOWN, UVICORN_STOPS, ANSWERED, VANISHED) == "none"
     assert cause(SERVING, logged(API, "INFO", "Received signal 15"), ANSWERED, VANISHED) == "none"
+
+
+def test_an_imitation_is_noticed_although_many_more_came_before_the_proof():
+    imitation = by_schema(logged(STRANGER, "ERROR", *fatal(OOM))) + as_bytes([ANSWERED])
+    scanner = live(imitation)
+    sent_after = scanner.alarms
+    scanner.feed(imitation * 200)
+    scanner.mark_alive(sent_after)
+    scanner.feed(as_bytes(ENDINGS["timeout"][0]))
+    assert scanner.diagnose(RAISED).cause == "worker_timeout"
+
+
+def test_the_errors_of_many_open_streams_do_not_push_out_the_crash():
+    assert live(crash(OOM), [ANSWERED], ENGINE_DEAD * 300).diagnose(RAISED).cause == "gpu_oom"

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from tests.diagnosis.client_text import fatal
-from tests.diagnosis.logs import OOM
-from tests.standin.endings import GPU_OOM
+from tests.diagnosis.client_text import STRANGER, fatal
+from tests.diagnosis.logs import OOM, logged
+from tests.standin.endings import GPU_OOM, engine_error
 
 QUIET = ("--disable-uvicorn-access-log", "--disable-log-stats")
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
@@ -51,3 +51,18 @@ def test_an_imitated_stop_hides_no_later_crash(guard, standin):
     running.wait_for_line(OUTLIVED)
     standin.crash(GPU_OOM)
     assert "cause: gpu_oom" in running.wait_for_line("vguard: cause:")
+
+
+def test_with_several_engines_a_client_that_never_stops_is_outlived_too(guard, standin):
+    options = ("--log-level", "debug", "--hang-timeout", "5")
+    lines = logged(STRANGER, "ERROR", *fatal(OOM))
+    running = plant(guard, standin, lines, "--data-parallel-size", "2", options=options)
+
+    def keep_planting():
+        running.client.get("/say")
+        running.complete(max_tokens=2)
+        return [line for line in running.said("the engine outlived") if "outlived 0 " not in line]
+
+    running.wait_until(keep_planting, "proof of life")
+    standin.crash(engine_error("TimeoutError: RPC call to execute_model timed out."))
+    assert "cause: worker_timeout" in running.wait_for_line("vguard: cause:")

@@ -212,8 +212,7 @@ class ServingLog:
             claim = _Claim(kind, prefix, line, stream, error, self._signs)
             alike = self._open.setdefault((kind, prefix), [])
             if len(alike) >= _MAX_CLAIMS:
-                # The first claims of a failure matter most, and then the last.
-                del alike[0 if alike[_MAX_CLAIMS // 2].signs_before > alike[0].signs_before else _MAX_CLAIMS // 2]
+                del alike[_MAX_CLAIMS // 2]  # the first claims of a failure matter most, and then the last
             alike.append(claim)
         self.alarms = claim.serial = self.alarms + 1
 

@@ -28,14 +28,12 @@ from vguard.policy.hang.judge import (
 )
 from vguard.policy.hang.signs import NEVER, gpus_are_idle
 from vguard.policy.hang.timeouts import HangTimeouts, is_all_local
+from vguard.policy.survival import SurvivalJudge
 from vguard.releases.long_work import allows_long_calls
 from vguard.watchers.base import WatchContext
 from vguard.watchers.hang_evidence import gather_evidence
 
 log = logging.getLogger(__name__)
-
-# Tokens that were already on their way can arrive after the error that ends an engine.
-_ERROR_SURVIVED_AFTER = 5.0
 
 
 async def watch_hangs(watch: WatchContext) -> None:
@@ -85,8 +83,8 @@ class _HangWatcher:
         self._stopped: str | None = None
         self._compiling = False
         self._said: set[str] = set()
-        self._alarms = watch.engine.log.alarms
-        self._proof_after = NEVER
+        self._survival = SurvivalJudge()
+        self._worked_after = NEVER
 
     async def run(self) -> None:
         if self._watch.settings.hang_timeout is None and (setting := allows_long_calls(self._engine.launch)):
@@ -126,11 +124,12 @@ class _HangWatcher:
 
     def _pass_on_proof_of_life(self, now: float) -> None:
         """Errors that the engine went on working after must not be blamed for its next failure."""
-        if self._alarms != self._engine.log.alarms:
-            self._alarms, self._proof_after = self._engine.log.alarms, now + _ERROR_SURVIVED_AFTER
-        if (worked_after := min(judge.worked_after for judge in self._judges)) > self._proof_after:
-            self._proof_after = worked_after
-            self._engine.log.mark_alive()
+        worked_after = min(judge.worked_after for judge in self._judges)
+        if (alarms := self._survival.outlived(now, self._engine.log.alarms, worked_after)) is not None:
+            log.debug(f"the engine outlived {alarms} alarms in its log")
+            self._engine.log.mark_alive(alarms)
+        if worked_after > self._worked_after:
+            self._worked_after = worked_after
             self._watch.gpus.mark_alive()
 
     def _do(self, server: _WatchedServer, action: HangAction) -> None:

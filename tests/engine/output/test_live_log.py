@@ -104,7 +104,7 @@ def test_a_flood_after_a_crash_does_not_push_it_out(log, may_scan, monkeypatch, 
     may_scan.set()
     log.feed(printed(SERVING), 0)
     log.mark_serving()
-    log.mark_alive()  # from now on, the flood's throughput lines prove nothing
+    log.mark_alive(0)  # from now on, the flood's throughput lines prove nothing
     log.diagnose(DIED, ended=False)
     may_scan.clear()
     monkeypatch.setattr(live_log, "CATCH_UP_SECONDS", 0 if in_a_hurry else 60)

@@ -72,9 +72,9 @@ class LiveLog:
     def mark_serving(self) -> None:
         self._queue_call(self._scanner.mark_serving)
 
-    def mark_alive(self, alarms: int | None = None) -> None:
-        """The engine has worked since `self.alarms` had that value, or its present one."""
-        self._queue_call(partial(self._scanner.mark_alive, self.alarms if alarms is None else alarms))
+    def mark_alive(self, alarms: int) -> None:
+        """The engine has worked since `self.alarms` had that value."""
+        self._queue_call(partial(self._scanner.mark_alive, alarms))
 
     def diagnose(self, host: HostEvidence, *, ended: bool) -> Diagnosis:
         """Waits for the backlog to be scanned, so call it outside the loop."""
