@@ -11,14 +11,16 @@ from vguard.cli.views.incidents import incident_markdown, incident_table
 from vguard.cli.views.status import status_text
 from vguard.core.documents import status_document
 from vguard.core.failure import Evidence
+from vguard.core.status import Quarantined
 from vguard.store import codec, discovery
 
 NASTY = "\x1b]0;title\x07\r```\n# heading <img src=x> [a](b) | \u202e"
 
 
 def shown(status, running=True):
-    summary = codec.build(discovery.StatusSummary, status_document(status))
-    return status_text(discovery.Instance(Path("/var/lib/vguard/8000"), running, {}, summary), 1767280000)
+    document = status_document(status)
+    summary = codec.build(discovery.StatusSummary, document)
+    return status_text(discovery.Instance(Path("/var/lib/vguard/8000"), running, document, summary), 1767280000)
 
 
 def test_the_status_at_a_glance():
@@ -33,6 +35,22 @@ def test_the_status_at_a_glance():
         "  Incidents  3 h 6 min ago  gpu_oom  down 42 s  the next start leaves more GPU memory free",
         "  State      /var/lib/vguard/8000",
     ]
+
+
+def test_the_shields_suspects_and_quarantine_show_while_it_runs():
+    entries = (
+        Quarantined(("/v1/chat/completions", "/v1/completions"), ("min_tokens",), None, 1767280000 + 600),
+        Quarantined(("/v1/embeddings",), (), "ab" * 32, 1767280000 + 30),
+    )
+    status = replace(STATUS, shield={"held": 4, "streams_lost": 2}, isolating=7, quarantine=entries)
+    assert (
+        "  Shield     4 held, 2 streams lost\n"
+        "             isolating suspects (7 left): other inference waits\n"
+        "  Refused    requests to /v1/chat/completions or /v1/completions with min_tokens, for 10 min more\n"
+        "             one request (sha256 abababababababab) to /v1/embeddings, for 30 s more\n"
+        "             `vguard reset` lifts the quarantine\n"
+    ) in shown(status)
+    assert "Refused" not in shown(status, running=False)
 
 
 def test_an_ended_instance_shows_why_and_no_stale_readings():

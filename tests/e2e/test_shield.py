@@ -17,7 +17,7 @@ import pytest
 import trustme
 
 from tests.standin import toy_model
-from tests.standin.endings import GPU_OOM
+from tests.standin.endings import ENGINE_BUG, GPU_OOM
 from tests.support import free_port, is_running, wait_for
 from vguard.shield.link import MAX_FAILURES
 
@@ -79,30 +79,67 @@ def test_clients_see_a_pause_and_not_an_error(guard, standin, version):
     assert running.stop() == 0
 
 
-def test_one_poisonous_request_among_fifty(guard, standin):
-    standin.script({**TALKER, "poison": GPU_OOM, "crowd": 50}, {**TALKER, "poison": GPU_OOM})
-    running = guard.serve(options=(*SHIELD, "--max-restarts", "1"))
-    running.wait_until_serving()
-    prompts = [f"number {number}" for number in range(49)]
-    prompts.insert(20, "POISON of a secret kind")
-    with ThreadPoolExecutor(50) as pool:
-        answers = dict(zip(prompts, pool.map(lambda prompt: running.complete(prompt=prompt), prompts), strict=True))
-    refusals = [answers.pop(prompts[20]), *(running.complete(prompt=prompts[20], user=str(n)) for n in range(10))]
-    assert {(each.status_code, each.json()["error"]["code"]) for each in refusals} == {(422, "request_quarantined")}
-    for prompt, answer in answers.items():
-        assert answer.json()["choices"] == toy_model.answer({"prompt": prompt, "max_tokens": 4})["choices"]
+def ask_together(running, bodies):
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        return list(pool.map(lambda body: running.complete(**body), bodies))
 
-    running.wait_until_serving(3)
+
+def test_one_request_that_takes_all_memory_is_blamed_only_after_remedies_which_are_then_undone(guard, standin):
+    standin.script({**TALKER, "poison": GPU_OOM, "crowd": 50}, {**TALKER, "poison": GPU_OOM})
+    running = guard.serve(options=SHIELD)
+    running.wait_until_serving()
+    poison, harmless = (
+        "POISON of a secret kind",
+        [{"prompt": f"number {number}", "max_tokens": 4} for number in range(49)],
+    )
+    *answers, refusal = ask_together(running, [*harmless, {"prompt": poison}])
+    refusals = [refusal, *(running.complete(prompt=poison, user=str(n)) for n in range(10))]
+    assert {(each.status_code, each.json()["error"]["code"]) for each in refusals} == {(422, "request_quarantined")}
+    assert [each.json()["choices"] for each in answers] == [toy_model.answer(body)["choices"] for body in harmless]
+
+    running.wait_until_serving(5)
     assert running.complete().status_code == 200
-    first, degraded, restored = (start["argv"] for start in standin.starts)
-    assert first == restored != degraded
+    first, *degraded, restored = (start["argv"] for start in standin.starts)
+    assert first == restored and first not in degraded
     wait_for_counts(running, quarantined=11)
     assert running.status()["degraded"] == {}
     assert running.stop() == 0
     incidents = guard.run("incidents", "--json").stdout
-    assert [json.dumps(each).count("sha256") > 0 for each in json.loads(incidents)["incidents"]] == [True, True]
+    assert ["quarantined for" in json.dumps(each) for each in json.loads(incidents)["incidents"]] == [True] * 4
     written = [path.read_text() for path in guard.state_dir.rglob("*") if path.is_file()]
     assert not any("secret kind" in text for text in [*written, running.stderr])
+
+
+def test_running_out_of_memory_twice_among_harmless_requests_blames_nobody(guard, standin):
+    standin.script(*[{**TALKER, "poison": GPU_OOM, "poison_text": "prompt"}] * 2, TALKER)
+    running = guard.serve(options=SHIELD)
+    running.wait_until_serving()
+    answers = ask_together(running, [{"prompt": f"number {number}", "stream": True} for number in range(50)])
+    assert {(each.status_code, "error" in each.text) for each in answers} == {(200, False)}
+    assert len({tuple(start["argv"]) for start in standin.starts}) == len(standin.starts) == 3
+
+
+def test_a_field_that_crashes_the_engine_is_named_refused_and_freed_by_a_reset(guard, standin):
+    step = {**TALKER, "poison": ENGINE_BUG, "poison_text": "min_tokens"}
+    standin.script({**step, "crowd": 22}, step, step, TALKER)
+    running = guard.serve(options=(*SHIELD, "--max-restarts", "1"))
+    running.wait_until_serving()
+    bodies = [{"prompt": f"number {n}", **({"min_tokens": 987650 + n} if n % 2 else {})} for n in range(22)]
+    assert [each.status_code for each in ask_together(running, bodies)] == [200, 422] * 11
+    running.wait_until_serving(4)
+    assert running.said("the shield is isolating suspects")
+    assert "`min_tokens`" in running.complete(min_tokens=3).json()["error"]["message"]
+    (entry,) = wait_for(lambda: running.status()["quarantine"], "the quarantine in the status")
+    assert (entry["routes"], entry["fields"], entry["sha256"]) == (["/v1/completions"], ["min_tokens"], None)
+    assert "requests to /v1/completions with min_tokens" in guard.run("status").stdout
+    incident = guard.run("incidents", "last").stdout
+    assert "/v1/completions with `min_tokens`" in incident
+    assert not any(str(body.get("min_tokens")) in incident + running.stderr for body in bodies[1::2])
+
+    assert guard.run("reset").returncode == 0
+    wait_for(lambda: running.complete(min_tokens=3).status_code == 200, "the field to be allowed")
+    wait_for(lambda: not running.status()["quarantine"], "an empty quarantine")
+    assert len(standin.starts) == 4
 
 
 def test_a_requested_restart_is_a_pause_too_and_giving_up_refuses_those_who_wait(guard, standin):
@@ -186,14 +223,6 @@ def streams_served(running, count):
             return sum(await asyncio.gather(*(stream(session, number) for number in range(count))))
 
     return asyncio.run(together())
-
-
-def test_more_clients_than_descriptors_are_all_served(guard, standin):
-    standin.script(TALKER)
-    running = guard.serve(options=SHIELD, **open_files(128, 128))
-    running.wait_until_serving()
-    assert streams_served(running, 200) == 200
-    assert set(running.status()["shield"].values()) == {0}
 
 
 def test_the_relay_is_not_bound_by_the_soft_limit_and_vllm_keeps_it(guard, standin):

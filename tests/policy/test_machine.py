@@ -251,6 +251,17 @@ def test_crashes_blamed_on_one_request_cost_nothing():
     assert run.serve().changes == ()
 
 
+@pytest.mark.parametrize(("budget", "starts"), [(0, 1), (1, 3)])
+def test_a_suspect_of_the_shields_is_worth_one_restart_beyond_the_budget(budget, starts):
+    run = Run(max_restarts=budget)
+    while run.state.outcome is None:
+        run.serve()
+        run.send(e.Died("vLLM exited", 0))
+        run.send(replace(run.diagnosed(Cause.ENGINE_BUG, "serving"), has_suspect=True))
+        run.send(e.Cleared())
+    assert run.state.starts == starts
+
+
 @pytest.mark.parametrize(
     ("options", "prepared"), [({"standby": True}, True), ({}, False), ({"standby": True, "mode": "observe"}, False)]
 )

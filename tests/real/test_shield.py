@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -117,15 +118,27 @@ def test_sixteen_clients_see_no_failure_through_three_kills(running):
     assert '127.0.0.1:0 - "POST /v1/chat/completions' in running.stdout  # the client's address
 
 
-def test_a_request_that_crashes_the_real_engine_is_quarantined(running):
-    def ask(**fields):
-        body, key = {"prompt": "Hello", "max_tokens": 4, **fields}, {"Authorization": f"Bearer {KEY}"}
-        return running.client.post("/v1/completions", json=body, headers=key, timeout=900)
+def test_many_requests_with_a_field_that_crashes_the_engine_do_not_keep_the_others_from_being_served(running):
+    def ask(number):
+        body = {"model": "m", "prompt": f"Story number {number}:", "max_tokens": 8, "temperature": 0}
+        body |= {"stream": number % 4 < 2}
+        if number % 2:  # the CPU build of these tests lacks the kernel for it
+            body["min_tokens"] = 2 + number % 5
+        return running.client.post(
+            "/v1/completions", json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=900
+        )
+
+    def outcome(answer):
+        return "refused" if "request_quarantined" in answer.text else "failed" if '"error"' in answer.text else "served"
 
     before = len(running.said("vguard: cause:"))
-    for _ in range(3):
-        answer = ask(logit_bias={"100": 5})  # the CPU build of these tests lacks the kernel for it
-        assert (answer.status_code, answer.json()["error"]["code"]) == (422, "request_quarantined")
+    with ThreadPoolExecutor(22) as pool:
+        assert list(map(outcome, pool.map(ask, range(22)))) == ["served", "refused"] * 11
+    assert [ask(number).status_code for number in (100, 101)] == [200, 422]
     running.wait_for_line("no restart is spent")
-    assert len(running.said("vguard: cause:")) == before + 2
+    print(*running.lines, sep="\n")
+    # Three, or one more on a machine so slow that the first trial ends before it reaches such a request.
+    assert len(running.said("vguard: cause:")) - before in (3, 4)
+    assert "/v1/completions with `min_tokens`" in running.guard.run("incidents", "last").stdout
+    assert [entry["fields"] for entry in running.status()["quarantine"]] == [["min_tokens"]]
     assert running.stop() == 0

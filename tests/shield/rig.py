@@ -14,7 +14,7 @@ from aiohttp import web
 from tests.standin import toy_model
 from tests.support import console_lines
 from vguard.core.launch import Endpoint
-from vguard.shield.config import ProxyConfig, ServerTraits
+from vguard.shield.config import EngineCrash, ProxyConfig, ServerTraits
 from vguard.shield.link import ProxyLink
 from vguard.shield.proxy.process import remove
 from vguard.shield.sockets import PrivateAddress, listen
@@ -96,6 +96,11 @@ class Rig:
         self.shield.down()
         self.vanish()
         await self.until_health(503)
+
+    async def crash(self, number):
+        """Dies with the same traceback each time. Gives the shield's verdict."""
+        await self.die()
+        return await self.shield.crashed(EngineCrash(str(number), "T", suspects_at_once=True))
 
     async def until_health(self, status):
         async def matches():

@@ -1,7 +1,7 @@
 """Plug-in: the stand-in answers with the toy model.
 
 pause_after  no answer gets past this many events, so a test can cut them all at a known place
-poison       an ending, played when a prompt holds "POISON"
+poison       an ending, played when a request holds `poison_text` ("POISON")
 crowd        no request is answered, and no poison acts, until this many have arrived
 meet         requests are answered in groups of this many
 """
@@ -26,7 +26,7 @@ def setup(server):
             return
         server.record("requests.jsonl", {"path": request.path, "body": body, "headers": dict(request.headers)})
         crowd.wait()
-        if "poison" in server.step and b"POISON" in request.body:
+        if "poison" in server.step and server.step.get("poison_text", "POISON").encode() in request.body:
             server.end(server.step["poison"])
         if "crowd" in server.step or (pause_after and not body.get("stream")):
             sleep_for_ever()

@@ -1,4 +1,4 @@
-"""`vguard reset`: drop an instance's degraded settings."""
+"""`vguard reset`: drop an instance's degraded settings, and lift its quarantine."""
 
 import logging
 
@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 @click.command("reset")
 @click.pass_obj
 def command(settings: Settings) -> None:
-    """Drop an instance's degraded settings.
+    """Drop an instance's degraded settings, and lift its quarantine.
 
     For the instance's owner and root. A vLLM that serves is left alone: the next start has the user's own
-    settings, and `vguard restart` brings that about at once. The incidents are kept.
+    settings, and `vguard restart` brings that about at once. The shield's quarantine ends now. The incidents are kept.
     """
     instance = choose(settings, to_change=True)
     try:

@@ -60,6 +60,8 @@ def status_document(status: Status) -> Document:
             "gpus": [_gpu(gpu) for gpu in status.gpus],
             "hangs_unseen": status.hangs_unseen,
             "shield": status.shield,
+            "isolating": status.isolating,
+            "quarantine": status.quarantine,
         }
     )
     return document

@@ -31,6 +31,16 @@ class Incident:
 
 
 @dataclass(frozen=True)
+class Quarantined:
+    """What the shield refuses: the request with this hash or, without one, those that use all of these fields."""
+
+    routes: tuple[str, ...]
+    fields: tuple[str, ...]  # names only
+    sha256: str | None
+    until: float
+
+
+@dataclass(frozen=True)
 class Status:
     name: str
     state: PublicState
@@ -49,7 +59,9 @@ class Status:
     outage_seconds: float = 0.0  # in all, since vguard started
     gpus: tuple[Gpu, ...] = ()
     hangs_unseen: str | None = None  # why hangs cannot be seen for this launch
-    shield: Mapping[str, int] | None = None  # counts of held, replayed, continued and quarantined requests
+    shield: Mapping[str, int] | None = None  # counts of what the shield did, by `shield.config.COUNTS`
+    isolating: int = 0  # suspects that the shield runs one at a time, while other requests wait
+    quarantine: tuple[Quarantined, ...] = ()
     vllm_pid: int | None = None
     vllm_version: str | None = None
     address: str | None = None

@@ -7,6 +7,7 @@ A lost process or a fatal line alone only brings the next probe forward.
 
 import math
 
+from vguard.core.health import DEAD
 from vguard.core.samples import Health
 
 CALM_INTERVAL = 8.0  # a death nearly always shows sooner, and each probe is a line in vLLM's access log
@@ -46,7 +47,7 @@ class DeathJudge:
         self._probed_at = now
         if health is Health.WELL:
             self._failures = 0
-        if health not in (Health.FAILING, Health.REFUSED):
+        if health not in DEAD:
             return False
         if not self._failures or now - self._failed_at >= FAILING_INTERVAL - JITTER:
             self._failures, self._failed_at = self._failures + 1, now

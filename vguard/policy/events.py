@@ -58,6 +58,7 @@ class Diagnosed:
     context: RecoveryContext
     blamed: tuple[str, ...] = ()  # the incidents, this one among them, that one request is now known to have caused
     from_standby: bool = False
+    has_suspect: bool = False  # for the first time, the shield had one request alone in the engine
 
 
 @dataclass(frozen=True)

@@ -284,7 +284,9 @@ def _choose_remedy(config: RunConfig, state: MachineState, event: Diagnosed, now
     budget = config.settings.max_restarts
     spends = chosen.action == "restart" and not event.blamed
     action, refusal = chosen.reason, list[Action]()
-    if state.outcome is None and (chosen.action == "give_up" or budget == 0 or state.spent + spends > budget):
+    # The shield's replays made these crashes, and one more start may show that they cost nothing.
+    allowed = budget + event.has_suspect
+    if state.outcome is None and (chosen.action == "give_up" or budget == 0 or state.spent + spends > allowed):
         state, refusal = _settle(state, give_up_status(chosen.history, hopeless=chosen.hopeless))
         if chosen.action != "give_up":
             action = f"no restart is left of --max-restarts {budget}; {action}"

@@ -24,7 +24,7 @@ class ShieldLimits:
     crowded_idle_seconds: float = 10.0  # while others wait in the listen queue
     keep_alive_seconds: float = 2.0
     retry_after_seconds: int = 10
-    trial_seconds: float = 60.0
+    trial_seconds: float = 10.0  # doubled, twice at most, when the crash repeats
     quarantine_seconds: float = 3600.0
 
 
@@ -71,8 +71,28 @@ class ProxyConfig:
 
 
 @dataclass(frozen=True)
-class Blame:
-    """Crashes that one request caused."""
+class EngineCrash:
+    """A crash that a request might have caused."""
 
-    incident_ids: tuple[str, ...]  # oldest first, up to the crash that proved it; none if they spend restarts
-    detail: str  # the request's hash and size, never its content
+    incident: str
+    signature: str  # equal for two crashes with the same cause at the same place
+    suspects_at_once: bool  # if not, a request is suspected only when it has been in the engine at two crashes
+
+
+@dataclass(frozen=True)
+class Ban:
+    """Refuses one request, known by its digest; or, without one, all on these routes that match these fields."""
+
+    routes: tuple[str, ...]
+    digest: str | None
+    fields: dict[str, str | None]  # see `protocol.fields`
+    until: float  # by the monotonic clock, which processes share
+
+
+@dataclass(frozen=True)
+class Blame:
+    """What a crash has shown about the request that was alone in the engine."""
+
+    incident_ids: tuple[str, ...]  # that it caused, oldest first; none if that is not proven, or they spend restarts
+    detail: str  # the request's route and the names of its fields, never their values
+    is_first_lead: bool = False  # nothing is proven, but one more start can settle it

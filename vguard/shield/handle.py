@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ import psutil
 from vguard.aio import in_thread
 from vguard.checkpoint.json_file import DamagedFile, read_json
 from vguard.checkpoint.location import ModelUnknown, locate, model_name
-from vguard.core.failure import Cause, Diagnosis
+from vguard.core.failure import Cause, Diagnosis, Hint
 from vguard.core.launch import Launch
+from vguard.core.status import Quarantined
 from vguard.host.memory import memory_limit
 from vguard.launch.endpoint import endpoint
 from vguard.settings import Settings
 from vguard.shield import placement
-from vguard.shield.config import Blame
+from vguard.shield.config import Blame, EngineCrash
 from vguard.shield.link import ProxyLink, ShieldUnavailable
 from vguard.shield.proxy.process import remove
 from vguard.shield.sockets import PrivateAddress, listen
@@ -29,11 +31,33 @@ log = logging.getLogger(__name__)
 
 # After these, a traceback in the log is only the API server's report that the engine is gone.
 _NO_TRACEBACK = (Cause.SILENT_DEATH, Cause.HANG, Cause.HOST_OOM)
+# The load as a whole explains these best, so the remedy gets its chance before any request is suspected.
+_LACK_OF_RESOURCES = (
+    Cause.GPU_OOM,
+    Cause.HOST_OOM,
+    Cause.SHM_EXHAUSTED,
+    Cause.KV_CACHE_TOO_SMALL,
+    Cause.RAY_TIMEOUT,
+    Cause.WORKER_TIMEOUT,
+)
+_NOT_FROM_REQUESTS = (Cause.NONE, Cause.GPU_HARDWARE, Cause.GPU_BUSY, Cause.RAY_CLUSTER, Cause.DISK_FULL)
+
+
+def crash_for_requests(diagnosis: Diagnosis, incident_id: str) -> EngineCrash | None:
+    """None if no request can have caused it."""
+    cause = diagnosis.cause
+    if diagnosis.phase != "serving" or cause in _NOT_FROM_REQUESTS or Hint.PEER_LOST in diagnosis.hints:
+        return None
+    # Resources run out wherever they are next asked for, so the place says nothing.
+    traceback = None if cause in (*_NO_TRACEBACK, *_LACK_OF_RESOURCES) else diagnosis.traceback_id
+    return EngineCrash(incident_id, traceback or cause.value, suspects_at_once=traceback is not None)
 
 
 class ShieldHandle:
     def __init__(self, settings: Settings) -> None:
+        self.first_lead: str | None = None  # the incident at which one suspect was first alone in the engine
         self._settings = settings
+        self._epoch_offset = time.time() - time.monotonic()
         self._untried = settings.shield
         self._shield: ProxyLink | None = None
         self._private: PrivateAddress | None = None
@@ -49,6 +73,25 @@ class ShieldHandle:
     @property
     def counts(self) -> Mapping[str, int] | None:
         return self._shield.counts if self._shield else self._last_counts
+
+    @property
+    def isolating(self) -> int:
+        return self._shield.isolating if self._shield else 0
+
+    @property
+    def quarantine(self) -> tuple[Quarantined, ...]:
+        return tuple(
+            Quarantined(ban.routes, tuple(ban.fields), ban.digest, round(ban.until + self._epoch_offset))
+            for ban in (self._shield.bans if self._shield else ())
+        )
+
+    def lift_quarantine(self) -> bool:
+        """Whether anything was quarantined. Suspects are released in any case."""
+        if had_any := bool(self.quarantine):
+            log.warning("the quarantine is lifted on request")
+        if self._shield:
+            self._shield.lift_bans()
+        return had_any
 
     async def place(self, launch: Launch) -> Launch:
         """Before each start: `launch` as it is to be run."""
@@ -113,17 +156,13 @@ class ShieldHandle:
             self._shield.down()
 
     async def crashed(self, diagnosis: Diagnosis, incident_id: str) -> Blame | None:
-        """The crashes, this one among them, that one request is now known to have caused."""
+        """What the crash has shown about a request, if anything."""
         self.hold_requests()
-        if self._shield is None or diagnosis.phase != "serving" or diagnosis.cause is Cause.NONE:
-            return None
-        traceback = None if diagnosis.cause in _NO_TRACEBACK else diagnosis.traceback_id
-        blame = await self._shield.crashed(incident_id, traceback)
-        if blame and not blame.incident_ids:
-            log.warning(
-                f"shield: the crash was {blame.detail}; it counts all the same, since so many requests cause one"
-            )
-            return None
+        crash = crash_for_requests(diagnosis, incident_id)
+        blame = await self._shield.crashed(crash) if self._shield and crash else None
+        if blame:
+            self.first_lead = incident_id if blame.is_first_lead else None
+            log.warning(f"shield: {blame.detail}")
         return blame
 
     def refuse_requests(self) -> None:

@@ -12,16 +12,17 @@ import subprocess
 import sys
 import time
 
-from vguard.shield.config import COUNTS, Blame, ProxyConfig, ServerTraits
+from vguard.core.text import duration
+from vguard.shield.config import COUNTS, Ban, Blame, EngineCrash, ProxyConfig, ServerTraits
 from vguard.shield.proxy.process import FLUSH_SECONDS, MAX_LINE
 from vguard.shield.proxy_messages import (
     ORDERS,
     REPORTS,
     CloseProxy,
     CrashVerdict,
-    EngineCrashed,
     EngineDown,
     EngineUp,
+    LiftBans,
     ProxyCannotStart,
     ProxyHeartbeat,
     ProxyOrder,
@@ -29,6 +30,7 @@ from vguard.shield.proxy_messages import (
     ProxyState,
     ProxyWarning,
     RefuseRequests,
+    TrialBegan,
 )
 from vguard.shield.relay import Relay
 
@@ -48,13 +50,14 @@ class ProxyLink:
     def __init__(self, listener: socket.socket, config: ProxyConfig, address: str | int) -> None:
         """`address` is where vLLM will listen: a socket file, or a port on the loopback interface."""
         self.counts = dict.fromkeys(COUNTS, 0)
+        self.isolating = 0  # suspects
         self.failed = False  # the proxy has been given up, and a plain relay passes the requests
         self._open_streams = 0
         self._listener = listener
         self._config = config
         self._address = address
         self._state: ProxyState = EngineDown()
-        self._banned: dict[str, float] = {}  # by the monotonic clock, which processes share
+        self._bans: tuple[Ban, ...] = ()
         self._process: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._verdicts: dict[str, asyncio.Future[Blame | None]] = {}
@@ -69,6 +72,14 @@ class ProxyLink:
     @property
     def has_run(self) -> bool:
         return self._ready.is_set()
+
+    @property
+    def bans(self) -> tuple[Ban, ...]:
+        return () if self.failed else tuple(ban for ban in self._bans if ban.until > time.monotonic())
+
+    def lift_bans(self) -> None:
+        self._bans = ()
+        self._send(LiftBans())
 
     async def start(self) -> None:
         """Returns once the proxy accepts connections. Raises ShieldUnavailable."""
@@ -90,14 +101,14 @@ class ProxyLink:
     def stopping(self) -> None:
         self._enter(RefuseRequests())
 
-    async def crashed(self, incident: str, traceback: str | None) -> Blame | None:
+    async def crashed(self, crash: EngineCrash) -> Blame | None:
         self.down()
         if self._writer is None:
             return None
-        verdict = self._verdicts[incident] = asyncio.get_running_loop().create_future()
-        self._send(EngineCrashed(incident, traceback))
+        verdict = self._verdicts[crash.incident] = asyncio.get_running_loop().create_future()
+        self._send(crash)
         await asyncio.wait([verdict], timeout=_VERDICT_SECONDS)
-        del self._verdicts[incident]
+        del self._verdicts[crash.incident]
         return verdict.result() if verdict.done() else None
 
     async def close(self) -> None:
@@ -134,7 +145,7 @@ class ProxyLink:
             if not self._ready.is_set():
                 raise ShieldUnavailable(reason)
             self.counts = {**self.counts, "streams_lost": self.counts["streams_lost"] + self._open_streams}
-            self._open_streams, now = 0, time.monotonic()
+            self._open_streams, self.isolating, now = 0, 0, time.monotonic()
             failures = [*(at for at in failures if now - at < FAILURE_WINDOW), now]
             if len(failures) >= MAX_FAILURES:
                 break
@@ -166,7 +177,7 @@ class ProxyLink:
             try:
                 reader, self._writer = await asyncio.open_connection(sock=ours, limit=MAX_LINE)
                 # The API keys travel here, and not on a command line.
-                self._send(ProxySetup(self._config, self._banned, self._state))
+                self._send(ProxySetup(self._config, self._bans, self._state))
                 return await self._listen(reader)
             finally:
                 # Kill it first. A proxy that sees the socket close assumes vguard dead, and removes vLLM's socket.
@@ -195,12 +206,17 @@ class ProxyLink:
                 return "its process ended"
             silent_seconds_left = SILENT_SECONDS
             match REPORTS.decode(line):
-                case ProxyHeartbeat(counts, open_streams):
-                    self._open_streams = open_streams
+                case ProxyHeartbeat(counts, open_streams, isolating):
+                    self._open_streams, self.isolating = open_streams, isolating
                     self.counts = {name: earlier[name] + counts[name] for name in COUNTS}
                     self._ready.set()
-                case CrashVerdict(incident, blame, banned):
-                    self._banned = banned
+                case TrialBegan(suspects, seconds):
+                    log.warning(
+                        f"the shield is isolating suspects: the requests that may have caused the crash ({suspects}) "
+                        f"run one at a time, and other inference waits for up to {duration(seconds)}"
+                    )
+                case CrashVerdict(incident, blame, bans):
+                    self._bans = bans
                     if verdict := self._verdicts.get(incident):
                         verdict.set_result(blame)
                 case ProxyCannotStart(reason):

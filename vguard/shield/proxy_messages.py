@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vguard.messages import MessageCodec
-from vguard.shield.config import Blame, CorsConfig, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
+from vguard.shield.config import Ban, Blame, CorsConfig, EngineCrash, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
 
 
 @dataclass(frozen=True)
@@ -33,29 +33,37 @@ ProxyState = EngineUp | EngineDown | RefuseRequests | CloseProxy
 @dataclass(frozen=True)
 class ProxySetup:
     config: ProxyConfig
-    banned: dict[str, float]  # the quarantine of an earlier proxy
+    bans: tuple[Ban, ...]  # the quarantine of an earlier proxy
     state: ProxyState
 
 
 @dataclass(frozen=True)
-class EngineCrashed:
-    """Answered with `CrashVerdict`."""
-
-    incident: str
-    traceback: str | None  # its id
+class LiftBans:
+    """End every quarantine, and forget all suspicion."""
 
 
 @dataclass(frozen=True)
 class ProxyHeartbeat:
     counts: dict[str, int]  # since this proxy started
     open_streams: int
+    isolating: int  # suspects
+
+
+@dataclass(frozen=True)
+class TrialBegan:
+    """Suspects run one at a time. Sent once for each start of vLLM."""
+
+    suspects: int
+    seconds: float  # the longest that other requests will wait
 
 
 @dataclass(frozen=True)
 class CrashVerdict:
+    """The answer to an `EngineCrash`."""
+
     incident: str
     blame: Blame | None
-    banned: dict[str, float]
+    bans: tuple[Ban, ...]
 
 
 @dataclass(frozen=True)
@@ -68,17 +76,18 @@ class ProxyWarning:
     text: str
 
 
-ProxyOrder = ProxySetup | ProxyState | EngineCrashed
-ProxyReport = ProxyHeartbeat | CrashVerdict | ProxyCannotStart | ProxyWarning
+ProxyOrder = ProxySetup | ProxyState | EngineCrash | LiftBans
+ProxyReport = ProxyHeartbeat | TrialBegan | CrashVerdict | ProxyCannotStart | ProxyWarning
 ORDERS: MessageCodec[ProxyOrder] = MessageCodec(
     ProxySetup,
     EngineUp,
     EngineDown,
     RefuseRequests,
     CloseProxy,
-    EngineCrashed,
-    nested=(CorsConfig, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig),
+    EngineCrash,
+    LiftBans,
+    nested=(Ban, CorsConfig, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig),
 )
 REPORTS: MessageCodec[ProxyReport] = MessageCodec(
-    ProxyHeartbeat, CrashVerdict, ProxyCannotStart, ProxyWarning, nested=(Blame,)
+    ProxyHeartbeat, TrialBegan, CrashVerdict, ProxyCannotStart, ProxyWarning, nested=(Ban, Blame)
 )

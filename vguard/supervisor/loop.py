@@ -9,6 +9,7 @@ import os
 import signal
 import time
 from collections import deque
+from dataclasses import replace
 from functools import partial
 
 from vguard.aio import BackgroundJobs, in_thread, to_next_beat
@@ -219,7 +220,8 @@ class Supervisor:
         attempt.watch(self._ray_files)
 
     async def _diagnose(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
-        self.post(await self._postmortem.diagnose(attempt, death, kill=kill))
+        diagnosed = await self._postmortem.diagnose(attempt, death, kill=kill)
+        self.post(replace(diagnosed, has_suspect=self._shield.first_lead == diagnosed.incident_id))
         if kill:
             await self._clear(attempt, 0)
 
@@ -239,7 +241,8 @@ class Supervisor:
             raise ControlDeclined("it runs in observe mode")
         if order == "reset":
             self.post(events.ResetAsked())
-            return "degraded settings are dropped from the next start; `vguard restart` makes that now"
+            lifted = "the quarantine is lifted; " if self._shield.lift_quarantine() else ""
+            return f"{lifted}degraded settings are dropped from the next start; `vguard restart` makes that now"
         self.post(events.RestartAsked())
         return "it is already stopping" if self._state.outcome is not None else "restarting"
 
@@ -260,6 +263,8 @@ class Supervisor:
             degraded=() if self._config.observes else state.history.degraded,
             fixes=(*base.changes, *state.history.pinned),
             shield=self._shield.counts,
+            isolating=self._shield.isolating,
+            quarantine=self._shield.quarantine,
             gpus=self._gpus.gpus,
             hangs_unseen=seen.hangs_unseen,
             vllm_pid=attempt.engine.pid if attempt and state.run_state is not RunState.ENDED else None,

@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vguard.releases.routes import CHAT, COMPLETIONS
-from vguard.shield.config import ProxyConfig, ServerTraits
+from vguard.shield.config import CorsConfig, ProxyConfig, ServerTraits
 from vguard.shield.protocol import errors
 from vguard.shield.protocol.errors import DeathSign
 from vguard.shield.protocol.requests import ClientRequest, RequestKind, kind_of
 from vguard.shield.proxy import access
+from vguard.shield.proxy.access import cors_headers
 from vguard.shield.streams.eligibility import ResumePlan, plan_resume, with_token_ids
 
 
@@ -220,3 +221,17 @@ def test_any_request_gets_a_judgement_and_keeps_its_meaning(route, fields):
     assert request.replayable or route == "/v1/responses"
     if isinstance(plan_resume(route, request.body, ServerTraits()), ResumePlan):
         assert json.loads(with_token_ids(request.body)) == {**fields, "return_token_ids": True}
+
+
+@pytest.mark.parametrize(
+    ("cors", "origin", "expected"),
+    [
+        (CorsConfig(("*",)), None, {}),
+        (CorsConfig(), "https://a", {}),
+        (CorsConfig(("*",)), "https://a", {"Origin": "*"}),
+        (CorsConfig(("*",), credentials=True), "https://a", {"Origin": "https://a", "Credentials": "true"}),
+    ],
+)
+def test_cors_headers_are_those_of_vllms_middleware(cors, origin, expected):
+    headers = cors_headers(cors, origin)
+    assert {name.removeprefix("Access-Control-Allow-"): headers[name] for name in headers if name != "Vary"} == expected

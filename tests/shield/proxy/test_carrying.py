@@ -279,11 +279,31 @@ async def test_a_slow_suspect_holds_the_others_only_for_the_length_of_the_trial(
     async with rig(hang_for_slow, limits=ShieldLimits(trial_seconds=0.3)) as r:
         slow = r.ask({"prompt": "slow"})
         await until(lambda: r.paths, "the slow request")
-        await r.die()
-        assert await r.shield.crashed("1", "T") is None
+        assert await r.crash(1) is None
         await r.up(hang_for_slow)
         assert text_of(await r.ask(ASK)) == TEXT
         slow.cancel()
+
+
+@in_loop
+async def test_the_limits_of_holding_refuse_nobody_who_only_waits_for_suspects():
+    finish = asyncio.Event()
+
+    async def slowly(request):
+        await finish.wait()
+        return await talk(request)
+
+    async with rig(hang, limits=ShieldLimits(hold_count=1, body_bytes=1000, trial_seconds=600)) as r:
+        asked = [r.ask(ASK)]
+        await until(lambda: r.paths, "the suspect")
+        await r.crash(1)
+        await r.up(slowly)
+        asked += [r.ask({"input": "x" * size}, "/v1/embeddings") for size in (1, 2, 2000)]
+        await r.until_count("held", 3)
+        assert r.shield.isolating == 1
+        finish.set()
+        assert [(await each).status for each in asked] == [200] * 4
+        await until(lambda: not r.shield.isolating, "the trial's end")
 
 
 @in_loop
@@ -299,8 +319,7 @@ async def test_new_requests_do_not_overtake_a_suspect_that_waits_to_run_alone():
     async with rig(hang) as r:
         first = r.ask({"prompt": "suspect"})
         await until(lambda: r.paths, "the suspect")
-        await r.die()
-        await r.shield.crashed("1", "T")
+        await r.crash(1)
         first.cancel()
         await asyncio.gather(first, return_exceptions=True)
         for _ in range(2):  # two round trips, so the shield has seen it go
@@ -361,8 +380,7 @@ async def test_nobody_is_blamed_for_a_crash_beside_a_request_on_another_route(ro
         for number in (1, 2):
             other = r.ask({}, route)
             await until(lambda number=number: len(r.paths) == 2 * number, "both requests")
-            await r.die()
-            assert await r.shield.crashed(str(number), "T") is None
+            assert await r.crash(number) is None
             assert (await other).status == 502
             await r.up(hang if number == 1 else talk)
         assert text_of(await innocent) == TEXT
@@ -370,14 +388,23 @@ async def test_nobody_is_blamed_for_a_crash_beside_a_request_on_another_route(ro
 
 @in_loop
 async def test_a_killed_proxy_is_replaced_with_its_counts_and_quarantine_and_at_last_by_a_relay():
-    async with rig(hang) as r:
+    poisoned = []
+
+    async def hang_for_poison(request):
+        if b"POISON" not in await request.read():
+            return await talk(request)
+        poisoned.append(request)
+        return await hang(request)
+
+    async with rig(hang_for_poison) as r:
         poison = r.ask({"prompt": "POISON"})
-        for number in (1, 2):
-            await until(lambda number=number: len(r.paths) == number, "the poison")
-            await r.die()
-            pin = await r.shield.crashed(str(number), "T")
-            await r.up(hang if number == 1 else talk)
-        assert (pin.incident_ids, (await poison).status) == (("1", "2"), 422)
+        for number in (1, 2, 3):
+            await until(lambda number=number: len(poisoned) == number, "the poison")
+            blame = await r.crash(number)
+            await r.up(hang_for_poison)
+        assert (blame.incident_ids, (await poison).status) == (("1", "2", "3"), 422)
+        assert [line.startswith("the shield is isolating suspects") for line in r.said] == [True, True]
+        r.said.clear()
         await r.until_count("quarantined", 1)
 
         async def ask_anew(body):

@@ -1,22 +1,33 @@
 """The status of an instance, to be read at a glance."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import click
 
 from vguard.cli.output import local_time, table
 from vguard.core.launch import show_value
+from vguard.core.status import Quarantined
 from vguard.core.text import duration, printable, size
+from vguard.store import codec
 from vguard.store.discovery import GpuLine, Instance, StatusSummary
 
 _BAR = 20
 _INCIDENTS = 5
 
 
+@dataclass(frozen=True)
+class _Suspicion:
+    """The shield's part of the status document, with its types checked."""
+
+    isolating: int = 0
+    quarantine: tuple[Quarantined, ...] = ()
+
+
 def status_text(instance: Instance, now: float) -> str:
     """With colour codes, which click drops unless they are wanted."""
-    status = instance.summary
+    status, suspicion = instance.summary, _suspicion(instance)
     sections = {
         "Why": [printable(status.reason)] if status.reason else [],
         "vLLM": _vllm(status, instance.running),
@@ -25,7 +36,8 @@ def status_text(instance: Instance, now: float) -> str:
         "Degraded": _changes(status.degraded),
         "Corrected": _changes(status.fixes),
         "GPUs": table([_gpu(gpu) for gpu in status.gpus]) if instance.running else [],
-        "Shield": _shield(status),
+        "Shield": _shield(status, suspicion.isolating),
+        "Refused": _quarantine(suspicion.quarantine, now),
         "Hangs": [f"cannot be seen: {printable(status.hangs_unseen)}"] if status.hangs_unseen else [],
         "Incidents": _incidents(status, now),
         "State": [printable(str(instance.folder))],
@@ -74,9 +86,26 @@ def _restarts(status: StatusSummary) -> str:
     return printable(f"{status.restarts}{f' ({causes})' if causes else ''}{down}")
 
 
-def _shield(status: StatusSummary) -> list[str]:
+def _suspicion(instance: Instance) -> _Suspicion:
+    try:
+        return codec.build(_Suspicion, instance.document if instance.running else {})
+    except codec.UnreadableFile:
+        return _Suspicion()
+
+
+def _shield(status: StatusSummary, isolating: int) -> list[str]:
     counts = ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in (status.shield or {}).items())
-    return [printable(counts)] if counts else []
+    lines = [printable(counts)] if counts else []
+    return [*lines, f"isolating suspects ({isolating} left): other inference waits"] if isolating else lines
+
+
+def _quarantine(entries: tuple[Quarantined, ...], now: float) -> list[str]:
+    lines = []
+    for entry in entries:
+        what = f"one request (sha256 {entry.sha256[:16]})" if entry.sha256 else "requests"
+        fields = f" with {', '.join(entry.fields)}" if entry.fields else ""
+        lines.append(printable(f"{what} to {' or '.join(entry.routes)}{fields}, for {_since(now, entry.until)} more"))
+    return [*lines, "`vguard reset` lifts the quarantine"] if lines else []
 
 
 def _changes(changes: Mapping[str, Mapping[str, Any]]) -> list[str]:

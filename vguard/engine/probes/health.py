@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 from tenacity import AsyncRetrying, retry_if_exception
 
+from vguard.core.health import health_in_answer, health_in_error
 from vguard.core.launch import Endpoint
 from vguard.core.samples import Health
 from vguard.launch.endpoint import address_of
@@ -32,24 +33,9 @@ def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
 async def ask_health(client: httpx.AsyncClient) -> Health:
     try:
         answer = await client.get(routes.HEALTH)
-    except httpx.ConnectError as error:
-        return Health.REFUSED if _nobody_listens(error) else Health.UNCLEAR
-    except (httpx.HTTPError, OSError, OverflowError):
-        return Health.UNCLEAR
-    if answer.status_code < 500:  # a 401 or 404 comes from a middleware, in a server that is up
-        return Health.WELL
-    return Health.UNCLEAR if b"scaling" in answer.content else Health.FAILING
-
-
-def _nobody_listens(error: BaseException | None) -> bool:
-    """A connection also fails when vguard is out of descriptors or the backlog is full, with vLLM in good health."""
-    while error is not None:
-        if isinstance(error, ConnectionRefusedError | FileNotFoundError):
-            return True
-        if parts := getattr(error, "exceptions", ()):
-            return all(map(_nobody_listens, parts))
-        error = error.__cause__ or error.__context__
-    return False
+    except (httpx.HTTPError, OSError, OverflowError) as error:
+        return health_in_error(error)
+    return health_in_answer(answer.status_code, answer.content)
 
 
 async def request_without_timeout(

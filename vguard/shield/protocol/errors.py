@@ -6,11 +6,13 @@ which says how long to wait for /health or the supervisor to confirm it.
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 from vguard.releases import routes, wording
+from vguard.shield.config import Ban
 from vguard.shield.protocol.requests import parse_object
 
 
@@ -94,10 +96,17 @@ def hung_up() -> ShieldError:
     return ShieldError(502, "request_interrupted", "vLLM keeps closing the connection before its answer is complete.")
 
 
-def quarantined(digest: str) -> ShieldError:
-    return ShieldError(
-        422,
-        "request_quarantined",
-        f"this request (sha256 {digest[:16]}) crashed the engine when it ran alone, and is quarantined. "
-        "Do not retry it unchanged.",
-    )
+def quarantined(ban: Ban) -> ShieldError:
+    if ban.digest:
+        why = f"this request (sha256 {ban.digest[:16]}) crashed the engine when it ran alone, and is quarantined"
+    else:
+        why = f"requests with {listed(ban.fields)} as set here crash the engine, and are quarantined"
+    return ShieldError(422, "request_quarantined", f"{why}. Do not retry it unchanged.")
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def failed_too_often() -> ShieldError:
+    return unavailable("vLLM has failed too often during this request")

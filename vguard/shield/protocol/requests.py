@@ -3,17 +3,17 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from enum import Enum
 from functools import cached_property
 from typing import Any
 
 from vguard.releases import routes
+from vguard.shield.protocol.fields import INCIDENTAL, Fields, optional_fields
 
 # Parsed JSON can take thirty times its size, and parsing holds up every other stream.
 MAX_PARSED = 4 * 2**20
 
-# Fields that a retry may change, and that the engine's work does not depend on.
-_INCIDENTAL = frozenset({"stream", "stream_options", "user", "request_id", "metadata"})
 _STATEFUL = re.compile(rb'"(?:background|kv_transfer_params|ec_transfer_params|requestType|tools)"')
 
 
@@ -51,17 +51,34 @@ def parse_object(data: bytes, limit: int = MAX_PARSED) -> dict[str, Any] | None:
 class ClientRequest:
     """One client's request. `body` is None if it is not kept."""
 
-    def __init__(self, kind: RequestKind, route: str, body: bytes | None, content_type: str = "") -> None:
+    def __init__(
+        self,
+        kind: RequestKind,
+        route: str,
+        body: bytes | None,
+        content_type: str = "",
+        headers: Sequence[tuple[str, str]] = (),
+    ) -> None:
         self.kind = kind
         self.route = route
         self.body = body
+        self.headers = headers
+        self.had_output = False  # the engine has produced some of its answer
         self._content_type = content_type
+
+    def parsed(self) -> dict[str, Any] | None:
+        """Not kept, because of its size."""
+        return parse_object(self.body or b"")
+
+    @cached_property
+    def fields(self) -> Fields:
+        return optional_fields(self.parsed() or {})
 
     @property
     def may_crash(self) -> bool:
         return self.kind in (RequestKind.INFERENCE, RequestKind.OTHER)
 
-    @property
+    @cached_property
     def replayable(self) -> bool:
         if self.body is None or self.kind not in (RequestKind.INFERENCE, RequestKind.LOOKUP):
             return False
@@ -86,7 +103,7 @@ class ClientRequest:
         if boundary := re.search(r'boundary="?([^";]+)', self._content_type):  # clients pick a new one for a retry
             content = content.replace(b"--" + boundary[1].encode(errors="surrogateescape"), b"--")
         elif (fields := parse_object(content)) is not None:
-            essence = {name: value for name, value in fields.items() if name not in _INCIDENTAL}
+            essence = {name: value for name, value in fields.items() if name not in INCIDENTAL}
             content = json.dumps(essence, sort_keys=True).encode()
         digest = hashlib.sha256(self.route.encode() + b"\n")
         digest.update(content)

@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from vguard.core.health import DEAD
 from vguard.core.samples import Health
-from vguard.shield.config import COUNTS, Blame, ShieldLimits
+from vguard.shield.config import COUNTS, Ban, Blame, EngineCrash, ShieldLimits
 from vguard.shield.protocol import errors
 from vguard.shield.protocol.errors import DeathSign, ShieldError
 from vguard.shield.protocol.requests import ClientRequest, RequestKind
+from vguard.shield.proxy.control import run_control
+from vguard.shield.proxy.experiments import ControlRequest
 from vguard.shield.proxy.quarantine import Quarantine, RequestOutcome
 from vguard.shield.proxy.upstream import Upstream
 
@@ -19,11 +21,14 @@ _UNCLEAR_SECONDS = 8.0  # with no clear answer for this long, vLLM is taken to b
 
 
 class Admission:
-    def __init__(self, limits: ShieldLimits, banned: dict[str, float]) -> None:
+    def __init__(self, limits: ShieldLimits, bans: Sequence[Ban], on_trial: Callable[[int, float], None]) -> None:
+        """`on_trial` is told how many suspects there are, and for how many seconds others may have to wait."""
         self.counts = dict.fromkeys(COUNTS, 0)
-        self.quarantine = Quarantine(limits, banned)
+        self.quarantine = Quarantine(limits, bans)
         self.open_streams = 0
         self.stopping = False
+        self._on_trial = on_trial
+        self._has_told_of_trial = False
         self._upstream: Upstream | None = None
         self._health_failed = False  # /health has failed, and the supervisor has not reported a death yet
         self._waiting: dict[ClientRequest, asyncio.Future[Upstream | ShieldError]] = {}
@@ -43,7 +48,7 @@ class Admission:
         if self._upstream:
             self._upstream.mark_gone()
             self._spawn(self._upstream.close())
-        self._upstream, self._health_failed = upstream, False
+        self._upstream, self._health_failed, self._has_told_of_trial = upstream, False, False
         self.quarantine.opened(time.monotonic())
         self._let_through()
 
@@ -52,13 +57,17 @@ class Admission:
             self._upstream.mark_gone()
         self.quarantine.closed(time.monotonic())
 
-    def crashed(self, incident: str, traceback: str | None) -> Blame | None:
+    def crashed(self, crash: EngineCrash) -> Blame | None:
         self.down()
-        blame = self.quarantine.crashed(incident, traceback, time.monotonic())
+        blame = self.quarantine.crashed(crash, time.monotonic())
         for request in list(self._waiting):
             if failure := self._refusal(request):
                 self._waiting.pop(request).set_result(failure)
         return blame
+
+    def lift_bans(self) -> None:
+        self.quarantine.reset()
+        self._let_through()
 
     def stop(self) -> None:
         self.stopping = True
@@ -76,13 +85,11 @@ class Admission:
         elif upstream and request.kind is not RequestKind.INFERENCE:
             self.quarantine.note_bypass(request, time.monotonic())
             turn.set_result(upstream)
-        # While vLLM serves, requests wait only for a trial. If new ones overtook them, no suspect would run alone.
-        elif upstream and not self._waiting and self.quarantine.admit((request,), time.monotonic()):
-            turn.set_result(upstream)
         else:
             self._waiting[request] = turn
-        if upstream:
-            self._time_trial()
+            # While vLLM serves, requests wait only for a trial, and one more that waits changes nothing.
+            if len(self._waiting) == 1:
+                self._let_through()
         return turn
 
     def leave(self, request: ClientRequest, outcome: RequestOutcome) -> None:
@@ -110,9 +117,12 @@ class Admission:
         return False
 
     def _refusal(self, request: ClientRequest) -> ShieldError | None:
-        if request.kind is RequestKind.INFERENCE and self.quarantine.is_banned(request, time.monotonic()):
-            self.counts["quarantined"] += 1
-            return errors.quarantined(request.digest or "")
+        if request.kind is RequestKind.INFERENCE:
+            if ban := self.quarantine.ban_on(request, time.monotonic()):
+                self.counts["quarantined"] += 1
+                return errors.quarantined(ban)
+            if self.quarantine.has_given_up_on(request):
+                return errors.failed_too_often()
         return errors.unavailable("the server is stopping") if self.stopping else None
 
     def _let_through(self) -> None:
@@ -121,16 +131,32 @@ class Admission:
             return
         inference = [request for request in self._waiting if request.kind is RequestKind.INFERENCE]
         chosen = set(self.quarantine.admit(inference, time.monotonic()))
+        for control in chosen:
+            if isinstance(control, ControlRequest):
+                self._spawn(self._run_control(upstream, control))
         for request in [each for each in self._waiting if each in chosen or each.kind is not RequestKind.INFERENCE]:
             self.quarantine.note_bypass(request, time.monotonic())
             self._waiting.pop(request).set_result(upstream)
         self._time_trial()
+
+    async def _run_control(self, upstream: Upstream, control: ControlRequest) -> None:
+        outcome = RequestOutcome.LEFT
+        try:
+            if (sign := await run_control(upstream, control)) is None:
+                outcome = RequestOutcome.SERVED
+            else:
+                outcome = RequestOutcome.CUT if await self.has_died(upstream, sign) else RequestOutcome.REJECTED
+        finally:
+            self.leave(control, outcome)
 
     def _time_trial(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
         if (ends_at := self.quarantine.trial_ends_at) is not None:
+            if not self._has_told_of_trial:
+                self._has_told_of_trial = True
+                self._on_trial(self.quarantine.isolating, round(ends_at - time.monotonic(), 1))
             self._timer = asyncio.get_running_loop().call_later(ends_at - time.monotonic() + 0.01, self._let_through)
 
     async def _health(self, upstream: Upstream, since: float) -> Health:

@@ -42,6 +42,7 @@ class Exchange:
         self._stream: Stream | None = None
         self._is_stream = False  # vLLM has answered with events, in this send or an earlier one
         self._reached = False  # vLLM may have had the request
+        self._request: ClientRequest | None = None  # as last admitted
         self._broke = False
         self._only_status = False  # a stream's 200 went out before a cut, and no event
         self._outcome = RequestOutcome.UNSENT
@@ -51,7 +52,7 @@ class Exchange:
             for _ in range(self._limits.sends):
                 if (response := await self._try_once()) is not None:
                     return response
-            raise errors.unavailable("vLLM has failed too often during this request")
+            raise errors.failed_too_often()
         except ShieldError as failure:
             if self._is_stream and failure.status >= 500:
                 self._count("streams_lost")
@@ -114,7 +115,9 @@ class Exchange:
             self._check_place()  # before the body is read, so that a flood costs little
         if self._kind in (RequestKind.INFERENCE, RequestKind.LOOKUP) or admission.upstream is None:
             await client.keep_body()
-        request = self.for_admission()
+        if self._request is None or self._request.body is not client.body:
+            self._request = self.for_admission()
+        request = self._request
         turn = admission.enter(request)
         try:
             if not turn.done():
@@ -129,7 +132,8 @@ class Exchange:
 
     def for_admission(self) -> ClientRequest:
         client = self.client
-        return ClientRequest(self._kind, client.route, client.body, client.request.headers.get("Content-Type", ""))
+        content_type = client.request.headers.get("Content-Type", "")
+        return ClientRequest(self._kind, client.route, client.body, content_type, client.headers)
 
     def _check_place(self) -> None:
         if self._kind is RequestKind.PROBE:
@@ -292,6 +296,8 @@ class Exchange:
         return client.response
 
     async def _emit(self, answer: aiohttp.ClientResponse, data: bytes, stream: Stream, outcome: RequestOutcome) -> None:
+        if stream.seen and self._request:
+            self._request.had_output = True
         if stream.done:  # clients hang up as soon as they have read this
             self._outcome = outcome
         if data:

@@ -19,14 +19,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from vguard.shield.capacity import raise_open_file_limit, within_descriptors
+from vguard.shield.config import EngineCrash
 from vguard.shield.proxy_messages import (
     ORDERS,
     REPORTS,
     CloseProxy,
     CrashVerdict,
-    EngineCrashed,
     EngineDown,
     EngineUp,
+    LiftBans,
     ProxyCannotStart,
     ProxyHeartbeat,
     ProxyOrder,
@@ -34,6 +35,7 @@ from vguard.shield.proxy_messages import (
     ProxySetup,
     ProxyWarning,
     RefuseRequests,
+    TrialBegan,
 )
 
 MAX_LINE = 2**20
@@ -88,7 +90,7 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
         from vguard.shield.proxy.server import Proxy
         from vguard.shield.proxy.upstream import Upstream
 
-        admission = Admission(config.limits, setup.banned)
+        admission = Admission(config.limits, setup.bans, lambda suspects, seconds: tell(TrialBegan(suspects, seconds)))
         proxy = Proxy(listener, config, admission)
     except Exception as error:
         tell(ProxyCannotStart(f"{type(error).__name__}: {error}"))
@@ -102,17 +104,21 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
                 admission.up(Upstream(address, traits, config))
             case EngineDown():
                 admission.down()
-            case EngineCrashed(incident, traceback_id):
-                blame = admission.crashed(incident, traceback_id)
-                tell(CrashVerdict(incident, blame, admission.quarantine.banned))
+            case EngineCrash(incident):
+                tell(CrashVerdict(incident, admission.crashed(order), admission.quarantine.bans))
+            case LiftBans():
+                admission.lift_bans()
             case RefuseRequests() | CloseProxy():
                 admission.stop()
+
+    def heartbeat() -> ProxyHeartbeat:
+        return ProxyHeartbeat(admission.counts, admission.open_streams, admission.quarantine.isolating)
 
     async def beat() -> None:
         for turn in itertools.count():
             # While the supervisor is stopped nothing is read, and beats must not pile up.
             if not writer.transport.get_write_buffer_size():
-                tell(ProxyHeartbeat(admission.counts, admission.open_streams))
+                tell(heartbeat())
             if turn % 4 == 0:
                 proxy.tidy()
             await asyncio.sleep(0.25)
@@ -125,7 +131,7 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
                 deadline = time.monotonic() + FLUSH_SECONDS
                 while not proxy.connections.are_idle and time.monotonic() < deadline:
                     await asyncio.sleep(0.02)
-                tell(ProxyHeartbeat(admission.counts, admission.open_streams))
+                tell(heartbeat())
                 return
         remove(config.leftovers)
 

@@ -1,25 +1,26 @@
-"""Finds the request that crashes the engine. Pure: the time is passed in.
+"""Finds the requests that crash the engine. Pure: the time is passed in.
 
 A crash makes suspects of the requests that were in the engine. After the restart comes a trial: the suspects are sent
-one at a time while other requests wait, so that the next crash has only one possible cause. A suspect that crashes
-the engine again when alone is banned. Requests are known by digest, so a client's retry counts like a replay.
+one at a time while other requests wait, so that the next crash has only one possible cause. One crash alone may be
+chance, so `experiments` then arranges a second, beside a control. Requests are known by digest, so a client's retry
+counts like a replay.
 
-The state has four parts: `_EngineRun`, `_Suspects`, the trial and `_Bans`. The engine and the trial move like this:
+The engine and the trial move like this:
 
-    engine   _EngineServing  -> _EngineDown      `closed` or `crashed`
-             _EngineDown     -> _EngineServing   `reopened` (a false alarm) or `opened` (a new `_EngineRun`)
+    engine   _EngineServing  -> _EngineDead      `closed` or `crashed`
+             _EngineDead     -> _EngineServing   `reopened` (a false alarm) or `opened` (a new `_EngineRun`)
 
-    trial    any state       -> _TrialPaused     a crash, which grants `trial_seconds` anew
+    trial    any state       -> _TrialPaused     a crash, which grants the trial's time anew
              _TrialPaused    -> _TrialRunning    a suspect waits, or is in the engine
              _TrialRunning   -> _TrialPaused     no suspect is left there, or the engine goes down
              _TrialRunning   -> _NoTrial         the time is used up
 
 Invariants:
-- `admit` holds requests back only in `_TrialRunning`, so one crash delays others by at most `trial_seconds` in all.
-- In `_TrialRunning`, `admit` lets in one suspect, and only when no other request is in the engine.
-- Only a request that was already a suspect, and was alone in the engine at the crash, is banned.
+- `admit` holds requests back only in `_TrialRunning`, so one crash delays others by at most the trial's time.
+- In `_TrialRunning`, `admit` lets in one request, and only when no other is in the engine.
+- A ban needs two crashes with the same signature, each with one request alone, and the second after a control.
 - An answer from a living engine, even an error, clears a request of suspicion.
-- No request's content is kept after it has ended, only its digest and size.
+- No request's content is kept after it has ended, only its digest, its size and the names of its fields.
 """
 
 from collections import deque
@@ -28,20 +29,25 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from vguard.core.text import duration
-from vguard.shield.config import Blame, ShieldLimits
+from vguard.shield.config import Ban, Blame, EngineCrash, ShieldLimits
+from vguard.shield.protocol.errors import listed
+from vguard.shield.protocol.fields import Fields, matches
 from vguard.shield.protocol.requests import ClientRequest, RequestKind
+from vguard.shield.proxy.evidence import CrashEvidence, LoneCrash, SentRequest
+from vguard.shield.proxy.experiments import ControlRequest, Experiments
 
-REPLAY_CRASH_SECONDS = 60.0  # a crash this soon after a replay makes suspects even without a traceback
 SUSPECT_SECONDS = 600.0  # how long after the restart a suspect that has not come back stays one
 LINGER_SECONDS = 2.0  # a request may still be in the engine this long after its client left
-# If one more request than this crashes the engine with no success in between, the engine is assumed to be at fault.
-# Those requests are released, and further crashes spend the restart budget.
+MAX_DOUBLINGS = 2  # of the trial's time
+MAX_LONE_CRASHES = 3  # a request that was alone in this many, and still cannot be blamed, is not sent again
+# If one more ban than this is due with no client served in between, the engine is assumed to be at fault.
+# Those bans are lifted, and further crashes spend the restart budget.
 MAX_BLAMED_IN_A_ROW = 3
 # The crashes behind this many bans spend no restarts. More bans suggest that the settings are at fault, so their
 # crashes count, and lead to remedies.
 MAX_REFUNDS = 3
 STABLE_SECONDS = 600.0  # serving this long allows as many refunds again
-MAX_BANNED = 1000
+MAX_BANS = 100
 
 
 class RequestOutcome(Enum):
@@ -52,17 +58,11 @@ class RequestOutcome(Enum):
     CUT = "cut"  # by the engine's death
 
 
-@dataclass(frozen=True)
-class _SentRequest:
-    """A request that was in the engine, without its content."""
-
-    digest: str | None  # None if its body was not kept
-    size: int
-    sent_at: float
-
-    @classmethod
-    def of(cls, request: ClientRequest, sent_at: float) -> "_SentRequest":
-        return cls(request.digest, len(request.body or b""), sent_at)
+def _as_sent(request: ClientRequest, sent_at: float) -> SentRequest:
+    """A control that crashes the engine is evidence against the request that it was made from."""
+    source = request.source if isinstance(request, ControlRequest) and request.without is not None else request
+    digest = None if isinstance(source, ControlRequest) else source.digest
+    return SentRequest(digest, request.route, request.fields, len(source.body or b""), sent_at, source.had_output)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class _EngineServing:
 
 
 @dataclass(frozen=True)
-class _EngineDown:
+class _EngineDead:
     """Dead, or seemingly so."""
 
     since: float
@@ -82,21 +82,22 @@ class _EngineRun:
     """One start of the engine, and the requests that would be suspects if it crashed now."""
 
     opened_at: float = 0.0
-    began_with_replays: bool = False
-    state: _EngineServing | _EngineDown = field(default_factory=_EngineServing)
+    state: _EngineServing | _EngineDead = field(default_factory=_EngineServing)
     in_flight: dict[ClientRequest, float] = field(default_factory=dict)  # with the time at which each was sent
-    cut: list[_SentRequest] = field(default_factory=list)
-    abandoned: deque[tuple[float, _SentRequest]] = field(default_factory=lambda: deque(maxlen=1000))  # and when
+    experiments: Experiments = field(default_factory=Experiments)
+    given_up_on: str | None = None  # a digest
+    cut: list[SentRequest] = field(default_factory=list)
+    abandoned: deque[tuple[float, SentRequest]] = field(default_factory=lambda: deque(maxlen=1000))  # and when
 
-    def go_down(self, now: float) -> _EngineDown:
+    def go_down(self, now: float) -> _EngineDead:
         if isinstance(self.state, _EngineServing):
-            self.state = _EngineDown(now)
+            self.state = _EngineDead(now)
         return self.state
 
-    def present_at(self, died_at: float) -> list[_SentRequest]:
+    def present_at(self, died_at: float) -> list[SentRequest]:
         return [
             *self.cut,
-            *(_SentRequest.of(request, sent_at) for request, sent_at in self.in_flight.items()),
+            *(_as_sent(request, sent_at) for request, sent_at in self.in_flight.items()),
             *(sent for left_at, sent in self.abandoned if left_at >= died_at - LINGER_SECONDS),
         ]
 
@@ -127,17 +128,13 @@ def _trial_with(seconds_left: float) -> _Trial:
 class _CrashRecord:
     """The crashes at which one request was in the engine."""
 
-    crashes: list[tuple[str, str | None]] = field(default_factory=list)  # incident and traceback
-    sent_at: float = 0.0
-    is_suspect: bool = False  # not after one crash without a traceback: a kill from outside looks the same
-    silent_crashes_alone: int = 0
+    sent: SentRequest  # at the last of them
+    crashes: list[EngineCrash] = field(default_factory=list)
+    is_suspect: bool = False
+    has_run_alone: bool = False
 
-    def incidents_with(self, traceback: str | None) -> tuple[str, ...]:
-        return tuple(incident for incident, seen in self.crashes if seen == traceback)
-
-    def proves_blame(self, traceback: str | None) -> bool:
-        """Asked after a crash when alone. It takes the same traceback twice, or two crashes alone without one."""
-        return len(self.incidents_with(traceback)) >= 2 if traceback else self.silent_crashes_alone >= 2
+    def incidents_with(self, signature: str) -> tuple[str, ...]:
+        return tuple(crash.incident for crash in self.crashes if crash.signature == signature)
 
 
 @dataclass
@@ -160,48 +157,65 @@ class _Suspects:
 
 @dataclass
 class _Bans:
-    until: dict[str, float]  # by digest, oldest first
-    since_last_success: list[str] = field(default_factory=list)
+    active: list[Ban]  # oldest first
+    since_last_success: list[Ban] = field(default_factory=list)
     count_since_stable: int = 0
 
-    def add(self, digest: str, until: float) -> None:
-        self.since_last_success.append(digest)
+    def add(self, ban: Ban) -> None:
+        self.since_last_success.append(ban)
         self.count_since_stable += 1
-        self.until[digest] = until
-        if len(self.until) > MAX_BANNED:
-            del self.until[next(iter(self.until))]
+        self.active = [*self.active, ban][-MAX_BANS:]
 
     def drop_expired(self, now: float) -> None:
-        while self.until and self.until[oldest := next(iter(self.until))] <= now:
-            del self.until[oldest]
+        while self.active and self.active[0].until <= now:
+            del self.active[0]
 
     def lift_since_last_success(self) -> None:
-        for digest in self.since_last_success:
-            self.until.pop(digest, None)
+        self.active = [ban for ban in self.active if ban not in self.since_last_success]
+
+
+def _covers(ban: Ban, request: ClientRequest | SentRequest) -> bool:
+    if request.route not in ban.routes:
+        return False
+    return request.digest == ban.digest if ban.digest else matches(ban.fields, request.fields)
+
+
+def _describe(sent: SentRequest) -> str:
+    fields = f"with {listed(sent.fields)}" if sent.fields else "with no optional field"
+    return f"one request to {sent.route} {fields} (sha256 {sent.digest}, {sent.size} bytes)"
 
 
 class Quarantine:
-    def __init__(self, limits: ShieldLimits, banned: dict[str, float] | None = None) -> None:
+    def __init__(self, limits: ShieldLimits, bans: Sequence[Ban] = ()) -> None:
         self._limits = limits
         self._run = _EngineRun()
         self._suspects = _Suspects()
+        self._evidence = CrashEvidence()
+        self._signature = ""  # of the last crash
+        self._repeats = 0  # crashes in a row with a suspect in the engine
         self._trial: _Trial = _NoTrial()
-        self._bans = _Bans(dict(banned or {}))
+        self._bans = _Bans(list(bans))
 
     @property
-    def banned(self) -> dict[str, float]:
-        """The time at which each ban ends, by digest."""
-        return self._bans.until
+    def bans(self) -> tuple[Ban, ...]:
+        return tuple(self._bans.active)
 
-    def is_banned(self, request: ClientRequest, now: float) -> bool:
+    def ban_on(self, request: ClientRequest, now: float) -> Ban | None:
         self._bans.drop_expired(now)
-        return bool(self.banned) and request.digest in self.banned  # without bans, no digest need be computed
+        return next((ban for ban in self._bans.active if _covers(ban, request)), None)
+
+    def has_given_up_on(self, request: ClientRequest) -> bool:
+        """It is not blamed, and its client may retry it once vLLM is back."""
+        return self._run.given_up_on is not None and request.digest == self._run.given_up_on
+
+    def reset(self) -> None:
+        self._suspects, self._evidence, self._bans, self._trial = _Suspects(), CrashEvidence(), _Bans([]), _NoTrial()
 
     # What happens to the engine.
 
     def opened(self, now: float) -> None:
         """A new engine serves."""
-        self._run = _EngineRun(now, began_with_replays=bool(self._run.cut or self._run.in_flight))
+        self._run = _EngineRun(now)
         if self._suspects.forget_at is None:
             self._suspects.forget_at = now + SUSPECT_SECONDS
 
@@ -215,50 +229,78 @@ class Quarantine:
         self._run.state = _EngineServing()
         self._run.cut.clear()
 
-    def crashed(self, incident: str, traceback: str | None, now: float) -> Blame | None:
-        """Records the crash against each request that was in the engine. Returns a `Blame` if one is now banned."""
+    def crashed(self, crash: EngineCrash, now: float) -> Blame | None:
+        """Records the crash against each request that was in the engine. A `Blame` if that was one isolated request."""
         died_at = self._run.go_down(now).since
-        uptime, present = died_at - self._run.opened_at, self._run.present_at(died_at)
-        records = self._suspects.records
-        makes_suspects = (
-            traceback is not None
-            or (self._run.began_with_replays and uptime < REPLAY_CRASH_SECONDS)
-            or any(sent.digest in records for sent in present)
-        )
-        if uptime >= STABLE_SECONDS:
+        present, records = self._run.present_at(died_at), self._suspects.records
+        if died_at - self._run.opened_at >= STABLE_SECONDS:
             self._bans.count_since_stable = 0
-        self._suspects.forget_at = None
-        self._trial = _trial_with(self._limits.trial_seconds)
+        self._evidence.forget_before(now - self._limits.quarantine_seconds)
+        if not records and not self._evidence.lone_crashes:
+            self._evidence = CrashEvidence()
+        known = set(records)
+        has_suspect = any(records[sent.digest].is_suspect for sent in present if sent.digest in known and sent.digest)
+        self._repeats = self._repeats + 1 if has_suspect else 0
+        self._signature, self._suspects.forget_at = crash.signature, None
+        self._trial = _trial_with(self._limits.trial_seconds * 2 ** min(self._repeats, MAX_DOUBLINGS))
         for sent in present:
-            if not sent.digest:
-                continue
-            record = records.setdefault(sent.digest, _CrashRecord())
-            tried_alone = record.is_suspect and len(present) == 1
-            if (incident, traceback) not in record.crashes:
-                record.crashes.append((incident, traceback))
-            record.sent_at, record.is_suspect = sent.sent_at, makes_suspects
-            if tried_alone and traceback is None:
-                record.silent_crashes_alone += 1
-            if tried_alone and record.proves_blame(traceback):
-                return self._blame(sent.digest, sent.size, record.incidents_with(traceback), now)
-        return None
+            if sent.digest:
+                record = records.setdefault(sent.digest, _CrashRecord(sent))
+                record.sent, record.is_suspect = sent, crash.suspects_at_once or sent.digest in known
+                if crash not in record.crashes:
+                    record.crashes.append(crash)
+        if not has_suspect or len(present) > 1:
+            return None
+        incidents = records[present[0].digest or ""].incidents_with(crash.signature)
+        return self._judge(
+            LoneCrash(present[0], crash.signature, incidents, self._run.experiments.served, died_at), now
+        )
 
-    def _blame(self, digest: str, size: int, incidents: tuple[str, ...], now: float) -> Blame | None:
+    def _judge(self, crash: LoneCrash, now: float) -> Blame | None:
+        sent, until = crash.request, now + self._limits.quarantine_seconds
+        is_first = not any(each.signature == crash.signature for each in self._evidence.lone_crashes)
+
+        def repeats(earlier: LoneCrash) -> bool:
+            return earlier.signature == crash.signature and earlier.is_controlled_by(crash.served_before)
+
+        own = self._evidence.of(sent.digest)
+        self._evidence.add(crash)
+        if (shared := self._run.experiments.implicated.get(sent.digest)) and repeats(shared.earlier):
+            ban = Ban(tuple(sorted({sent.route, shared.earlier.request.route})), None, shared.pattern, until)
+            incidents = tuple(dict.fromkeys((*shared.earlier.incidents, *crash.incidents)))
+            return self._blame(ban, f"requests to {' and '.join(ban.routes)} with {listed(ban.fields)}", incidents)
+        if own and repeats(own[-1]):
+            return self._blame(Ban((sent.route,), sent.digest, sent.fields, until), _describe(sent), crash.incidents)
+        if len(own) + 1 >= MAX_LONE_CRASHES:
+            self._run.given_up_on = sent.digest
+            self._acquit(sent.digest)
+        return Blame((), f"{_describe(sent)} was alone in the engine, which may be chance", is_first_lead=is_first)
+
+    def _blame(self, ban: Ban, culprit: str, incidents: tuple[str, ...]) -> Blame | None:
         if len(self._bans.since_last_success) >= MAX_BLAMED_IN_A_ROW:
             self._bans.lift_since_last_success()
             return None
-        self._bans.add(digest, now + self._limits.quarantine_seconds)
-        self._suspects.records.clear()  # the others were suspects of the crashes that are now explained
-        self._run.cut.clear()
-        self._run.in_flight.clear()
-        period = duration(self._limits.quarantine_seconds)
-        detail = f"caused by one request (sha256 {digest}, {size} bytes), quarantined for {period}"
-        return Blame(incidents if self._bans.count_since_stable <= MAX_REFUNDS else (), detail)
+        self._bans.add(ban)
+        # The crashes are explained, so only those that had one of their own stay suspects.
+        self._suspects.records = {
+            digest: record
+            for digest, record in self._suspects.records.items()
+            if self._evidence.of(digest) and not _covers(ban, record.sent)
+        }
+        self._repeats = 0
+        detail = f"caused by {culprit}, quarantined for {duration(self._limits.quarantine_seconds)}"
+        if self._bans.count_since_stable > MAX_REFUNDS:
+            return Blame((), f"{detail}; the crash counts all the same, since so many requests cause one")
+        return Blame(incidents, detail)
+
+    def _acquit(self, digest: str | None) -> None:
+        self._suspects.records.pop(digest or "", None)
+        self._evidence.forget(digest)
 
     # What happens to requests.
 
     def admit(self, waiting: Sequence[ClientRequest], now: float) -> Sequence[ClientRequest]:
-        """Those of `waiting` that go to the engine now. Ask again when one ends, and at `trial_ends_at`."""
+        """What goes to the engine now: some of `waiting`, or a control. Ask again at each end, and `trial_ends_at`."""
         chosen = self._choose(waiting, now) if self._suspects.records else waiting
         self._run.in_flight.update(dict.fromkeys(chosen, now))
         return chosen
@@ -269,21 +311,30 @@ class Quarantine:
             self._run.in_flight[request] = now
 
     def ended(self, request: ClientRequest, outcome: RequestOutcome, now: float) -> None:
-        run, records = self._run, self._suspects.records
+        run = self._run
         sent_at = run.in_flight.pop(request, None)
         if sent_at is None:
             return
-        if outcome is RequestOutcome.CUT or (outcome is RequestOutcome.LEFT and isinstance(run.state, _EngineDown)):
-            run.cut.append(_SentRequest.of(request, sent_at))
+        if outcome is RequestOutcome.CUT or (outcome is RequestOutcome.LEFT and isinstance(run.state, _EngineDead)):
+            run.cut.append(_as_sent(request, sent_at))
         elif outcome is RequestOutcome.LEFT:
-            run.abandoned.append((now, _SentRequest.of(request, sent_at)))
-        elif outcome is not RequestOutcome.UNSENT:
-            if outcome is RequestOutcome.SERVED and request.kind is RequestKind.INFERENCE:
-                self._bans.since_last_success.clear()
-            if records:  # without any, no digest need be computed
-                records.pop(request.digest or "", None)
-        if not records:
+            run.abandoned.append((now, _as_sent(request, sent_at)))
+        elif outcome is not RequestOutcome.UNSENT and request.kind is RequestKind.INFERENCE:
+            self._answered(request, served=outcome is RequestOutcome.SERVED)
+        if not self._suspects.records:
             self._pause_trial(now)
+
+    def _answered(self, request: ClientRequest, *, served: bool) -> None:
+        self._run.experiments.served += served
+        if isinstance(request, ControlRequest):
+            self._run.experiments.control_ended(request, served=served)
+        elif served:
+            self._bans.since_last_success.clear()
+        if self._suspects.records or self._evidence.lone_crashes:  # without any, no body need be parsed
+            if served:
+                self._evidence.note_served(request.fields)
+            if not isinstance(request, ControlRequest):
+                self._acquit(request.digest)
 
     # The trial.
 
@@ -291,6 +342,12 @@ class Quarantine:
     def is_trying_suspect(self) -> bool:
         """A suspect is in the engine, so `admit` would let nothing in, whichever requests wait."""
         return isinstance(self._trial, _TrialRunning) and self._suspects.any_among(self._run.in_flight)
+
+    @property
+    def isolating(self) -> int:
+        """How many suspects are left, while they hold others back."""
+        running = isinstance(self._trial, _TrialRunning)
+        return sum(record.is_suspect for record in self._suspects.records.values()) if running else 0
 
     @property
     def trial_ends_at(self) -> float | None:
@@ -308,8 +365,30 @@ class Quarantine:
         self._trial = _TrialRunning(now + self._trial.seconds_left)
         if in_flight:
             return ()
-        # The one sent last goes first: most requests that crash the engine do so in their first step.
-        return (max(suspects, key=lambda request: suspects[request].sent_at),)
+        chosen = self._experiment(waiting) or max(suspects, key=lambda request: self._suspicion(suspects[request]))
+        if (sent := _as_sent(chosen, now)).digest:
+            record = self._suspects.records.setdefault(sent.digest, _CrashRecord(sent))
+            record.is_suspect = record.has_run_alone = True
+        return (chosen,)
+
+    def _experiment(self, waiting: Sequence[ClientRequest]) -> ClientRequest | None:
+        def fields_of(request: ClientRequest) -> Fields:
+            """Less those without which it has crashed the engine all the same."""
+            own = self._evidence.of(request.digest)
+            return own[-1].request.fields if own else request.fields
+
+        for earlier in reversed(self._evidence.lone_crashes):
+            if earlier.signature == self._signature and (
+                chosen := self._run.experiments.next_request(waiting, earlier, self._evidence, fields_of)
+            ):
+                return chosen
+        return None
+
+    def _suspicion(self, record: _CrashRecord) -> tuple[bool, bool, int, bool, float]:
+        """Most requests that crash the engine do so in their first step, before any output."""
+        sent = record.sent
+        untried = self._evidence.has_untried(sent.fields)
+        return not record.has_run_alone, not sent.had_output, len(record.crashes), untried, sent.sent_at
 
     def _pause_trial(self, now: float) -> None:
         if isinstance(self._trial, _TrialRunning):
