@@ -1,0 +1,122 @@
+"""The main job on real vLLM and a GPU. The rehearsal runs vLLM on the CPU, and only its GPU memory is made up."""
+
+import contextlib
+import os
+import subprocess
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.gpu.machine import CUDA_USER, set_environment
+from tests.gpu.places import ON_THE_GPU, QUICK_LAYOUT, THOROUGH
+from tests.gpu.tiny_model import write_tiny_model
+from tests.nvml import GIB
+from tests.support import is_running
+from tests.support.guard import Guard
+from tests.support.real import START_TIMEOUT, engine_of, load
+from vguard.core.version import parse_version
+from vguard.launch.install import inspect_install
+from vguard.releases import features
+from vguard.releases.table import has_flag
+
+BUDGET, CACHE = 3 * GIB, GIB
+# Eager, since compiling takes minutes.
+ARGS = ("--enforce-eager", "--max-model-len", 512, "--max-num-batched-tokens", 2048, "--max-num-seqs", 32)
+SETTINGS = {
+    **dict.fromkeys(("HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"), "1"),
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it may have to be compiled or downloaded first
+    "VLLM_API_KEY": None,
+}
+
+
+@pytest.fixture
+def machine(request, gpu, rehearsal):
+    """With vLLM."""
+    if not rehearsal:
+        if not gpu.machine.cuda["vllm"]:
+            pytest.skip(f"vLLM is not installed for {gpu.machine.python}")
+        yield gpu.machine
+        return
+    real, done = request.getfixturevalue("real"), threading.Event()
+    find = "import runpy, sys; print(runpy.run_path(sys.argv[1])['find_vllm']())"
+    found = subprocess.check_output([real.python, "-c", find, CUDA_USER], text=True).splitlines()[-1]
+    thread = threading.Thread(target=charge_for_vllm, args=(rehearsal, real, done))
+    thread.start()
+    yield replace(gpu.machine, cuda=gpu.machine.cuda | {"vllm": found}, vllm_env=dict(os.environ))
+    done.set()
+    thread.join()
+
+
+def charge_for_vllm(rehearsal, real, done):
+    """Shows memory on the made-up GPU for as long as a process of vLLM lives."""
+    known = set()
+    while not done.wait(0.2):
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if str(real.executable) in process.cmdline():
+                    known |= {process, *process.children(recursive=True)}
+        rehearsal.charge({process.pid: CACHE for process in known if is_running(process)})
+
+
+@pytest.fixture
+def vllm_guard(tmp_path, machine):
+    guard = Guard(tmp_path, machine.cuda["vllm"])
+    # vLLM runs programs of its own environment, such as ninja.
+    path = os.pathsep.join([str(Path(machine.cuda["vllm"]).parent), machine.vllm_env.get("PATH", os.defpath)])
+    set_environment(guard, machine.vllm_env | {"PATH": path})
+    yield guard
+    guard.clean_up()
+
+
+def model_and_memory(gpu, machine, folder):
+    version = parse_version(inspect_install([machine.cuda["vllm"]], machine.vllm_env).version_text or "")
+    free, total = machine.cuda["free"], machine.cuda["total"]
+    # Releases that do not check the free memory count what others hold as their own.
+    others = 0 if features.CHECKS_FREE_GPU_MEMORY.holds_for(version) else total - free
+    if given := machine.vllm_env.get("VGUARD_TEST_MODEL"):
+        model = os.path.abspath(given) if os.path.exists(given) else given
+        return model, ("--gpu-memory-utilization", gpu.share_for(others + 0.8 * free))
+    args = ("--load-format", "dummy", "--gpu-memory-utilization", gpu.share_for(others + BUDGET))
+    # With a fixed size vLLM measures nothing, so another job that frees memory meanwhile cannot fail the start.
+    fixed = ("--kv-cache-memory-bytes", CACHE) if has_flag(version, "--kv-cache-memory-bytes") else ()
+    return write_tiny_model(folder), (*args, *fixed)
+
+
+def serving_processes(running, count):
+    running.wait_until_serving(count, START_TIMEOUT)
+    answer = running.complete(ignore_eos=True)
+    assert answer.status_code == 200, answer.text
+    assert answer.json()["usage"]["completion_tokens"] == 4
+    status = running.wait_until(lambda: (found := running.status())["state"] == "serving" and found, "its status")
+    top = psutil.Process(status["vllm_pid"])
+    return [top, *top.children(recursive=True)]
+
+
+@pytest.mark.parametrize(
+    "rehearsal", [pytest.param("gpu", marks=ON_THE_GPU), pytest.param(QUICK_LAYOUT, marks=THOROUGH)], indirect=True
+)
+def test_vllm_comes_back_degraded_from_a_kill_and_stops_with_nothing_left(gpu, machine, vllm_guard, tmp_path):
+    model, args = model_and_memory(gpu, machine, tmp_path / "model")
+    running = vllm_guard.serve(*ARGS, *args, model=model, env=SETTINGS)
+    first = serving_processes(running, 1)
+    gpu.wait_until_held(CACHE)
+
+    engine = engine_of(running)
+    with load(running.url) as flowing:
+        assert flowing.wait(START_TIMEOUT)
+        engine.kill()
+        assert "silent_death" in running.wait_for_line("vguard: cause:")
+    second = serving_processes(running, 2)
+    assert not any(map(is_running, first))
+    assert running.status()["degraded"]["--max-num-seqs"]["to"] < 32
+    gpu.wait_until_held(CACHE)
+
+    assert running.stop() == 0
+    assert not any(map(is_running, second))
+    assert len(running.said("vguard: cause:")) == 1
+    gpu.wait_until_freed()
