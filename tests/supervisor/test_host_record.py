@@ -1,9 +1,10 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from vguard.core.failure import HostEvidence
-from vguard.core.gpu import Gpu, Xid
+from vguard.core.gpu import Gpu, GpuProcess, Xid
 from vguard.supervisor.host_record import HostRecorder
 
 
@@ -39,6 +40,23 @@ def test_a_restart_waits_only_for_memory_that_the_last_start_still_holds(before,
     recorder = HostRecorder(Monitor(using(alive)))
     recorder.began_with(using(before))
     assert (recorder.unreleased(after) is not None) == waits
+
+
+@pytest.mark.parametrize(
+    ("holders", "waits"),
+    [
+        ({2: 20}, False),
+        ({1: 16, 2: 20}, True),
+        ({2: 4}, True),  # NVML no longer lists the engine, but its memory is still taken
+    ],
+)
+def test_the_memory_of_a_process_that_came_after_the_last_sample_is_not_waited_for(holders, waits):
+    def held(gib, by):
+        return (replace(using(gib)[0], processes=tuple(GpuProcess(pid, each * 2**30) for pid, each in by.items())),)
+
+    recorder = HostRecorder(Monitor(held(16, {1: 16})))
+    recorder.began_with(using(0))
+    assert (recorder.unreleased(held(max(20, sum(holders.values())), holders)) is not None) == waits
 
 
 def test_xids_that_vguards_own_kill_may_have_raised_are_no_evidence():

@@ -34,6 +34,7 @@ class HostRecorder:
         self._samples: deque[tuple[Gpu, ...]] = deque(maxlen=10)
         self._used_before: dict[str, int] = {}
         self._most_used: dict[str, int] = {}
+        self._pids_when_fullest: dict[str, set[int]] = {}
         self._xids_before_kill: tuple[Xid, ...] | None = None
         monitor.take_xids()  # they belong to the start before
         self.note()
@@ -48,7 +49,9 @@ class HostRecorder:
         if gpus := self._monitor.gpus:
             self._samples.append(gpus)
         for gpu in gpus:
-            self._most_used[gpu.uuid] = max(self._most_used.get(gpu.uuid, 0), gpu.used or 0)
+            if (used := gpu.used or 0) >= self._most_used.get(gpu.uuid, 0):
+                self._most_used[gpu.uuid] = used
+                self._pids_when_fullest[gpu.uuid] = {process.pid for process in gpu.processes}
 
     async def before_kill(self) -> None:
         """Killing ranks in the middle of a collective can raise Xids, which are no cause of the failure."""
@@ -83,7 +86,10 @@ class HostRecorder:
             before, most = self._used_before.get(gpu.uuid), self._most_used.get(gpu.uuid)
             if before is None or most is None or gpu.used is None or most - before < 2 * NOTICEABLE:
                 continue
-            if gpu.used - gpu.preloaded > before + NOTICEABLE and gpu.used > most - NOTICEABLE:
+            # What a process took that has come since would hide the fall.
+            known = self._pids_when_fullest[gpu.uuid]
+            used = gpu.used - sum(process.used or 0 for process in gpu.processes if process.pid not in known)
+            if used - gpu.preloaded > before + NOTICEABLE and used > most - NOTICEABLE:
                 text = f"GPU {gpu.index} to free the last start's memory ({size(gpu.used)} in use)"
                 return Obstacle(Cause.GPU_BUSY, text, RELEASE_TIMEOUT, "See what holds it with nvidia-smi.")
         return None
