@@ -1,6 +1,7 @@
 """The main job on real vLLM and a GPU. The rehearsal runs vLLM on the CPU, and only its GPU memory is made up."""
 
 import contextlib
+import json
 import os
 import subprocess
 import threading
@@ -14,9 +15,9 @@ from tests.gpu.machine import CUDA_USER, set_environment
 from tests.gpu.places import ON_THE_GPU, QUICK_LAYOUT, THOROUGH
 from tests.gpu.tiny_model import write_tiny_model
 from tests.nvml import GIB
-from tests.support import is_running
+from tests.support import free_port, is_running
 from tests.support.guard import Guard
-from tests.support.real import START_TIMEOUT, engine_of, load
+from tests.support.real import RELEASES, START_TIMEOUT, engine_of, load, on_releases
 from vguard.core.version import parse_version
 from vguard.launch.install import inspect_install
 from vguard.releases import features
@@ -89,6 +90,7 @@ def model_and_memory(gpu, machine, folder):
 
 def serving_processes(running, count):
     running.wait_until_serving(count, START_TIMEOUT)
+    running.client.timeout = START_TIMEOUT  # the first request may compile kernels
     answer = running.complete(ignore_eos=True)
     assert answer.status_code == 200, answer.text
     assert answer.json()["usage"]["completion_tokens"] == 4
@@ -97,10 +99,7 @@ def serving_processes(running, count):
     return [top, *top.children(recursive=True)]
 
 
-@pytest.mark.parametrize(
-    "rehearsal", [pytest.param("gpu", marks=ON_THE_GPU), pytest.param(QUICK_LAYOUT, marks=THOROUGH)], indirect=True
-)
-def test_vllm_comes_back_degraded_from_a_kill_and_stops_with_nothing_left(gpu, machine, vllm_guard, tmp_path):
+def come_back_degraded_from_a_kill_and_stop_with_nothing_left(gpu, machine, vllm_guard, tmp_path):
     model, args = model_and_memory(gpu, machine, tmp_path / "model")
     running = vllm_guard.serve(*ARGS, *args, model=model, env=SETTINGS)
     first = serving_processes(running, 1)
@@ -120,3 +119,33 @@ def test_vllm_comes_back_degraded_from_a_kill_and_stops_with_nothing_left(gpu, m
     assert not any(map(is_running, second))
     assert len(running.said("vguard: cause:")) == 1
     gpu.wait_until_freed()
+
+
+@pytest.mark.parametrize("rehearsal", [pytest.param("gpu", marks=ON_THE_GPU)], indirect=True)
+def test_the_main_job(gpu, machine, vllm_guard, tmp_path):
+    come_back_degraded_from_a_kill_and_stop_with_nothing_left(gpu, machine, vllm_guard, tmp_path)
+
+
+@on_releases(RELEASES[0], RELEASES[-1], in_ci=())
+@pytest.mark.parametrize("rehearsal", [pytest.param(QUICK_LAYOUT, marks=THOROUGH)], indirect=True)
+def test_the_main_job_rehearsed(real, gpu, machine, vllm_guard, tmp_path):
+    come_back_degraded_from_a_kill_and_stop_with_nothing_left(gpu, machine, vllm_guard, tmp_path)
+
+
+@pytest.mark.parametrize("rehearsal", [QUICK_LAYOUT], indirect=True)
+def test_preflight_lets_that_launch_start_on_a_shared_gpu(gpu, guard, standin, tmp_path):
+    """vguard applies no GPU rule to vLLM on the CPU, so the rehearsal above cannot show this."""
+
+    def complaints(model, *args):
+        checked = guard.run("check", "--json", model, "--port", free_port(), *ARGS, *args, env=SETTINGS)
+        return [found["rule"] for found in json.loads(checked.stdout)["findings"] if found["severity"] != "note"]
+
+    set_environment(guard, gpu.machine.vllm_env)
+    own_model = {"VGUARD_TEST_MODEL": str(write_tiny_model(tmp_path / "own"))}
+    for version, env in [(RELEASES[0], {}), (RELEASES[-1], {}), (RELEASES[-1], own_model)]:
+        standin.install(version)
+        cuda = gpu.machine.cuda | {"vllm": str(standin.executable)}
+        machine = replace(gpu.machine, cuda=cuda, vllm_env=gpu.machine.vllm_env | env)
+        model, args = model_and_memory(gpu, machine, tmp_path / "model")
+        assert complaints(model, *args) == []
+    assert complaints(model, "--gpu-memory-utilization", 0.9) == ["gpu-busy"]
