@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.real.ray_nodes import Cluster
-from tests.support.real import START_TIMEOUT
+from tests.support.real import START_TIMEOUT, on_releases
 
-pytestmark = [pytest.mark.real, pytest.mark.thorough, pytest.mark.xdist_group("ray")]
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("ray")]
 
 
 @pytest.fixture
@@ -29,8 +29,9 @@ def queues(cluster):
     return {Path(area.path) for worker in workers for area in worker.memory_maps() if "/psm_" in area.path}
 
 
+@on_releases("0.9.0", in_ci=())
 def test_the_workers_files_are_removed_and_a_strangers_is_reported(real, real_guard, cluster):
-    args = ["--dtype", "float32", "--enforce-eager", "--distributed-executor-backend", "ray", "-tp", "2"]
+    args = [*real.ARGS, "--distributed-executor-backend", "ray", "-tp", "2"]
     vguard = real_guard.serve(*args, model=real.gpt2, options=["--log-level", "debug"], env=cluster.env)
     vguard.wait_until(lambda: vguard.stdout, "vLLM to start", START_TIMEOUT)
     strangers = Path(f"/dev/shm/psm_{os.urandom(4).hex()}")
