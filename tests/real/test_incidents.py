@@ -77,7 +77,7 @@ def test_an_engine_that_vanishes_under_load_comes_back_lighter_and_takes_the_sam
     status = running.status()
     assert status["degraded"]
     assert video[1] in psutil.Process(status["vllm_pid"]).cmdline()
-    assert running.complete(prompt=[100] * 1020).json()["usage"]["total_tokens"] == 1024
+    assert running.complete(prompt=[100] * 1020, ignore_eos=True).json()["usage"]["total_tokens"] == 1024
 
 
 @on_releases("0.8.1")
@@ -89,7 +89,7 @@ def test_a_worker_that_vanishes_while_loading_gets_one_retry(real, real_guard):
         running.wait_until(lambda: len(loading.findall(running.stdout)) > len(seen), "a worker", START_TIMEOUT)
         seen.append(running.tree())
         psutil.Process(int(loading.findall(running.stdout)[-1])).kill()
-        assert "cause: silent_death at start" in running.wait_for_line("vguard: cause:", start)
+        assert "cause: silent_death at start" in running.wait_for_line("vguard: cause:", start, START_TIMEOUT)
     assert running.wait() == 75
     assert running.said("dmesg")
     wait_for(lambda: not any(is_running(process) for tree in seen for process in tree), "nothing to be left")

@@ -12,6 +12,8 @@ from vguard.core.samples import EngineSample, ProbeAnswer, ProbeOutcome
 from vguard.releases.long_work import is_fault_tolerant
 
 CONFIRM_AFTER = 2.0  # seconds between the two readings of the counters
+# A start cannot be probed. There, the loss is confirmed when the rest make no progress for this long.
+CONFIRM_AT_START_AFTER = 10.0
 
 
 class LossVerdict(Enum):

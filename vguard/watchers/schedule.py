@@ -6,7 +6,7 @@ from typing import Any
 from vguard.watchers.base import WatchContext
 from vguard.watchers.gpu import watch_gpus
 from vguard.watchers.hang import watch_hangs
-from vguard.watchers.lost_process import watch_processes
+from vguard.watchers.lost_process import watch_processes, watch_starting_processes
 from vguard.watchers.ranks import watch_rank
 from vguard.watchers.restore import watch_restore
 from vguard.watchers.start import watch_start
@@ -15,7 +15,10 @@ from vguard.watchers.survival import probe_after_alarms
 Watcher = Callable[[WatchContext], Coroutine[Any, Any, None]]
 
 ALWAYS: dict[str, Watcher] = {"watching the other ranks": watch_rank}
-WHILE_STARTING: dict[str, Watcher] = {"watching the start": watch_start}
+WHILE_STARTING: dict[str, Watcher] = {
+    "watching the start": watch_start,
+    "watching the start's processes": watch_starting_processes,
+}
 WHILE_SERVING: dict[str, Watcher] = {
     "watching for hangs": watch_hangs,
     "checking the errors in the log": probe_after_alarms,

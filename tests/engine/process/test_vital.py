@@ -21,7 +21,7 @@ VITAL, HELPER, MESSAGES = True, False, True
         [
             (VITAL, ENGINE, SERVER),
             (VITAL, WORKER, ENGINE),
-            (HELPER, WORKER, WORKER),
+            (HELPER, "VLLM::Worker", WORKER),
             (HELPER, SPAWNED, SERVER, MESSAGES),
         ],
         [(VITAL, SPAWNED, SERVER, MESSAGES), (VITAL, SPAWNED, SPAWNED, MESSAGES), (HELPER, SPAWNED, SERVER)],

@@ -22,9 +22,9 @@ class ProcessTraits:
 
     @property
     def title(self) -> str | None:
-        """A forked helper has its parent's title, which does not count."""
-        first = self.words[0].strip() if self.words else ""
-        return first if first.startswith(ENGINE_TITLES) and self.words != self.parent_words else None
+        """A forked helper has its parent's kind of title, which does not count."""
+        own, parents = (words[0].strip() if words else "" for words in (self.words, self.parent_words))
+        return own if any(own.startswith(kind) and not parents.startswith(kind) for kind in ENGINE_TITLES) else None
 
     @property
     def is_from_multiprocessing(self) -> bool:
@@ -45,13 +45,16 @@ class ProcessTraits:
         return f"{self.title[:60] if self.title else 'an engine or worker process'} (pid {self.pid})"
 
 
-def vital_among(processes: Sequence[ProcessTraits]) -> list[ProcessTraits]:
-    """By the best sign that the release gives. Without titles, ZeroMQ's threads tell an engine from a pool's helper."""
+def vital_among(processes: Sequence[ProcessTraits], *, surely: bool = False) -> list[ProcessTraits]:
+    """By the best sign that the release gives. Without titles, ZeroMQ's threads tell an engine from a pool's helper.
+
+    Where no process has either, all children from multiprocessing count, unless `surely` is asked for.
+    """
     titled = [process for process in processes if process.title]
     if any(process.title and "EngineCore" in process.title for process in titled):
         return titled
     children = [process for process in processes if process.is_from_multiprocessing]
-    return titled + ([child for child in children if child.has_message_thread] or children)
+    return titled + ([child for child in children if child.has_message_thread] or ([] if surely else children))
 
 
 def read_traits(processes: Sequence[psutil.Process]) -> list[ProcessTraits]:
