@@ -4,6 +4,7 @@ A client sends one word and a newline, and gets one JSON object. `status` is ans
 status file cannot be written.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import json
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from vguard.aio import in_thread
 from vguard.core.documents import Document
 from vguard.store import paths
 
@@ -39,9 +41,6 @@ class ControlDeclined(Exception):
 
 async def serve_control(store: "InstanceStore", handler: Handler) -> None:
     """Runs until cancelled. `handler` runs on the loop, and returns a line for the person who asked."""
-    import asyncio  # this and vguard.aio are slow to import, and `vguard status` needs neither
-
-    from vguard.aio import in_thread
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:

@@ -4,8 +4,9 @@ import contextlib
 import fcntl
 import os
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from vguard.core.documents import plain
 from vguard.store import codec, files, paths
@@ -57,15 +58,9 @@ def _open(path: Path) -> int:
 
 def _acquire(descriptor: int) -> None:
     """Tries for half a second: `vguard reset` holds the lock briefly, and a new holder needs time to write its PID."""
-    flock = partial(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    try:
-        flock()
-    except BlockingIOError:
-        # Imported here because it would slow every launch, and the lock is nearly always free.
-        from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
-
-        busy = retry_if_exception_type(BlockingIOError)
-        Retrying(retry=busy, stop=stop_after_delay(0.5), wait=wait_fixed(0.025), reraise=True)(flock)
+    busy = retry_if_exception_type(BlockingIOError)
+    retrying = Retrying(retry=busy, stop=stop_after_delay(0.5), wait=wait_fixed(0.025), reraise=True)
+    retrying(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _holder(descriptor: int) -> LockHolder | None:

@@ -24,6 +24,7 @@ from vguard.policy.exit_status import give_up_status
 from vguard.policy.state import RunConfig
 from vguard.preflight.run import run_rules
 from vguard.recovery.history_updates import rechecked, resumed
+from vguard.report.admin import AdminServer
 from vguard.report.console import log_to
 from vguard.report.reporter import Reporter
 from vguard.report.systemd import OWN_VARIABLES, SystemdReporter
@@ -146,13 +147,10 @@ def _resume(settings: Settings, saved: History | None, base: Launch, facts: Fact
 
 def _reporters(settings: Settings, name: str) -> list[Reporter]:
     reporters: list[Reporter] = [SystemdReporter(os.environ, settings.start_timeout), TerminationLog()]
-    # Imported only if asked for: asyncio servers and httpx would delay each launch.
     if settings.admin:
-        from vguard.report.admin import AdminServer
-
         reporters.append(AdminServer(*settings.admin))
     if settings.webhook:
-        from vguard.report.webhook import Webhook
+        from vguard.report.webhook import Webhook  # loading httpx would delay each launch by 0.1 s
 
         reporters.append(Webhook(settings.webhook, name))
     return reporters
