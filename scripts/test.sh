@@ -2,12 +2,14 @@
 # test.sh [--real | --all] [PYTEST ARGUMENTS]: the quick suite. With --real, also the tests on real vLLM and of
 # installing, as CI runs them: on the newest release, and the main job on the oldest too. With --all, also the real
 # ones that are too slow for that, and the releases between.
+# test.sh --gpu: only the tests that need an NVIDIA GPU and PyTorch. See docs/developing.md.
 set -euo pipefail
 # shellcheck source=scripts/env.sh
 . "$(dirname "$0")/env.sh"
 case ${1:-} in
   --real) on_vllm="real and not install and not thorough" more_releases=$(head -n 1 tests/cpu_vllm/releases.txt) && shift ;;
   --all) on_vllm="real and not install" more_releases=$(head -n -1 tests/cpu_vllm/releases.txt) && shift ;;
+  --gpu) shift && need_venv dev && exec .venv/bin/python -m tests.gpu "$@" ;;
   *) on_vllm= ;;
 esac
 need_venv dev
@@ -15,7 +17,7 @@ export PATH=$PWD/.venv/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of interpreters
 
 # Most tests wait for timers, so more workers than cores pay off.
-pytest -n 4 --dist worksteal -m "not real and not install" "$@"
+pytest -n 4 --dist worksteal -m "not real and not install and not gpu" "$@"
 [ -n "$on_vllm" ] || exit 0
 
 need_cpu_vllm
