@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -25,6 +26,11 @@ OPTIONS = [
     [NGRAM, f"{NGRAM} --enable-lora", f"{NGRAM} --per-request-spec-decode-metrics summary"],
     ["--cudagraph-capture-sizes 8 1500 --max-cudagraph-capture-size 1500", "--max-num-active-seqs 12"],
 ]
+each_model = pytest.mark.parametrize(
+    "model",
+    [TEXT, VISION, ENCODER, EMBEDDER, SPEECH, MAMBA, None],
+    ids=["text", "vision", "encoder", "embedder", "speech", "mamba", "unread"],
+)
 RELEASES = ["0.35.0", "0.8.1", "0.9.0", "0.10.2", "0.11.0", "0.15.1", "0.20.0", "0.28.0", "0.36.0", None]
 FIGURES = {"estimated_max_len": 2000, "item_tokens": 5000, "items_found": 1, "peak_seqs": 3, "peak_batched_tokens": 9}
 # One for each ladder, and for each remedy that only a hint brings in.
@@ -38,14 +44,13 @@ MEMORY = [failure for failure in FAILURES if failure[0] in (Cause.GPU_OOM, Cause
 
 
 @st.composite
-def stories(draw):
+def stories(draw, model):
     version = draw(st.sampled_from(RELEASES))
     known = Story("", version).base.version
     chosen = [draw(st.sampled_from(["", *choices])) for choices in OPTIONS]
     usable = (
         words for words in chosen if all(has_flag(known, w.replace("--no-", "--")) for w in words.split() if "--" in w)
     )
-    model = draw(st.sampled_from([TEXT, VISION, ENCODER, EMBEDDER, SPEECH, MAMBA, None]))
     story = Story(
         " ".join(usable),
         version,
@@ -68,18 +73,22 @@ def trouble(story, launch):
     return {(finding.rule, finding.severity) for finding in found if finding.severity in ("error", "warning")}
 
 
-@settings(max_examples=10)
-@given(stories())
-def test_no_ladder_leads_to_a_launch_that_preflight_or_the_model_rejects(story):
+@each_model
+@settings(max_examples=2)
+@given(data=st.data())
+def test_no_ladder_leads_to_a_launch_that_preflight_or_the_model_rejects(model, data):
+    story = data.draw(stories(model))
     fresh = story.history
     for failure in FAILURES:
         story.history = fresh
         run_to_the_end(story, *failure)
 
 
-@settings(max_examples=30)
-@given(stories(), st.lists(st.sampled_from(MEMORY) | st.sampled_from(FAILURES), min_size=1, max_size=3))
-def test_nor_does_one_ladder_after_another(story, failures):
+@each_model
+@settings(max_examples=5)
+@given(data=st.data(), failures=st.lists(st.sampled_from(MEMORY) | st.sampled_from(FAILURES), min_size=1, max_size=3))
+def test_nor_does_one_ladder_after_another(model, data, failures):
+    story = data.draw(stories(model))
     for failure in failures:
         run_to_the_end(story, *failure)
 

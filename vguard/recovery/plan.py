@@ -83,7 +83,7 @@ def _without_guesses(chosen: Plan, s: Situation, base: Launch) -> Plan:
     if chosen.action == "restart" and not keeps_remedy and chosen.history.retries == s.history.retries:
         reason = f"the next start drops what vguard had guessed: {EXPIRED}"
     else:
-        reason = f"{chosen.reason}, but for what vguard had guessed: {EXPIRED}"
+        reason = f"{chosen.reason}; what vguard had guessed is dropped: {EXPIRED}"
     return replace(chosen, reason=reason, history=history, steps=differences(s.history, history, f"undone: {EXPIRED}"))
 
 
