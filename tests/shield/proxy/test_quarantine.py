@@ -298,6 +298,13 @@ def test_a_field_that_many_requests_share_is_blamed_after_three_crashes(company)
     assert not scenario.bans(request("new", min_tokens=0, temperature=0.5))
 
 
+def test_other_fields_that_some_of_those_requests_have_do_not_narrow_the_ban():
+    scenario, extras = Scenario(), [{"top_p": 0.9, "seed": 1}, {"top_p": 0.9}, {"seed": 1}, {}]
+    poisons = [request(number, min_tokens=5, **fields) for number, fields in enumerate(extras * 2)]
+    assert set(scenario.play([request("fine", seed=1), request("ok"), *poisons], has_min_tokens)) == set(poisons)
+    assert scenario.crashes == 3
+
+
 def test_if_only_one_value_crashes_only_that_value_is_refused():
     scenario, poisons = Scenario(), [request(number, top_k=10**12) for number in range(5)]
     refused = scenario.play([*poisons, *harmless(5, top_k=40)], lambda body: body.get("top_k", 0) > 1000)

@@ -50,6 +50,8 @@ class Experiments:
             self._refused.append((control.source.digest, control.without))
         elif control.without:
             self.implicated[control.source.digest] = SharedFields(control.without, control.earlier)
+        elif control.without is not None:  # it was served with all of its fields
+            self.implicated.pop(control.source.digest, None)
 
     def next_request(
         self,
@@ -62,30 +64,27 @@ class Experiments:
         others = [each for each in waiting if each.digest != earlier.request.digest and each.replayable]
         shared = {each: evidence.shared(fields_of(each), earlier.request.fields) for each in others}
 
-        def likeness(request: ClientRequest) -> tuple[int, int, bool]:
-            """Another value or route is better: the ban then covers more of the requests that are to come."""
+        def breadth(request: ClientRequest) -> tuple[int, int, bool]:
+            """Fewer fields, other values and another route make a ban that covers more of the requests to come."""
             pattern = shared[request]
-            return len(pattern), list(pattern.values()).count(None), request.route != earlier.request.route
+            return -len(pattern), list(pattern.values()).count(None), request.route != earlier.request.route
 
         sharing = [each for each in others if shared[each] and (each.digest, shared[each]) not in self._refused]
-        second = max(sharing, key=likeness, default=None)
+        second = max(sharing, key=breadth, default=None)
         accused = second or next((each for each in waiting if each.digest == earlier.request.digest), None)
         if accused is None or self._sent >= _MAX_CONTROLS:
             return accused
-        unlike = [
+        if second and second.digest not in self.implicated:
+            return self._control(second, earlier, shared[second]) or second
+        if earlier.is_controlled_by(self.served):
+            # The second may well be harmless and long, so a copy stands in for it.
+            return (second and self._control(second, earlier, {})) or accused
+        examples = [
             each
             for each in others
-            if (second is None or len(shared[each]) < len(shared[second]))
-            and not evidence.of(each.digest)
-            and (each.digest, {}) not in self._refused
+            if not shared[each] and not evidence.of(each.digest) and (each.digest, {}) not in self._refused
         ]
-        example = min(unlike, key=lambda each: (len(shared[each]), not each.had_output), default=None)
-        # An example goes first, since the fields that it shares are then known to be harmless.
-        if second and (self.served or example is None) and second.digest not in self.implicated:
-            return self._control(second, earlier, shared[second]) or accused
-        if earlier.is_controlled_by(self.served):
-            return accused
-        if example:
+        if example := max(examples, key=lambda each: each.had_output, default=None):
             return self._control(example, earlier, {}) or accused
         return self._control(accused, earlier, None) or accused
 
