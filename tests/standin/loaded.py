@@ -15,6 +15,7 @@ import zlib
 from tests.standin import toy_model
 
 TOKEN_SECONDS = 0.01
+MAX_NUM_SEQS = 32  # the others wait with their connections open
 
 
 def remedies_in_force(server):
@@ -28,6 +29,7 @@ def setup(server):
     endings = {step.get("fault_at"): step.get("fault")}
     if remedies_in_force(server) < step.get("remedies", 0):
         endings[step["short_at"]] = step["short_of"]
+    batch = threading.Semaphore(MAX_NUM_SEQS)
     free.set()
 
     def arrive():
@@ -48,9 +50,10 @@ def setup(server):
             request.reply(200, toy_model.answer(body))
             return
         request.start_stream()
-        for event in toy_model.events(body):
-            request.send_chunk(event)
-            time.sleep(TOKEN_SECONDS)
+        with batch:
+            for event in toy_model.events(body):
+                request.send_chunk(event)
+                time.sleep(TOKEN_SECONDS)
         request.send_chunk(b"")
 
     def embed(request):
@@ -61,8 +64,15 @@ def setup(server):
     def lookup(request):
         request.reply(200, toy_model.lookup(request.path, json.loads(request.body or "{}")))
 
-    accept = server.listener.get_request
-    server.listener.get_request = lambda: free.wait() and accept()
+    def accept(usual=server.listener.get_request):
+        free.wait()
+        try:
+            return usual()
+        except OSError:  # out of descriptors: asyncio pauses too
+            time.sleep(0.1)
+            raise
+
+    server.listener.get_request = accept
     server.listener.request_queue_size = step.get("backlog", 1024)
     server.routes["POST", "/v1/completions"] = server.routes["POST", "/v1/chat/completions"] = complete
     server.routes["POST", "/detokenize"] = server.routes["GET", "/v1/models"] = lookup

@@ -137,6 +137,26 @@ async def test_a_slow_but_steady_reader_gets_everything():
 
 
 @in_loop
+async def test_a_reader_that_lags_behind_a_whole_restart_meets_an_ordinary_cut():
+    is_backed_up = asyncio.Event()
+
+    async def flood(request):
+        response = await send_events(request, [])
+        while True:
+            writing = asyncio.create_task(response.write(b"data: " + b"x" * 60000 + b"\n\n"))
+            if not (await asyncio.wait([writing], timeout=0.3))[0]:
+                is_backed_up.set()
+            await writing
+
+    async with rig(flood) as r:
+        lagging = await r.session.post(r.url + "/v1/messages", json=STREAM)
+        await is_backed_up.wait()
+        await r.die()
+        await r.up()
+        assert b"stream_interrupted" in (await lagging.read())[-1000:]
+
+
+@in_loop
 async def test_the_shields_own_answers_follow_vllms_cors_settings():
     async with rig(None, cors=CorsConfig(("https://app.example",))) as r:
         for origin, allowed in (("https://app.example", "https://app.example"), ("https://other.example", None)):

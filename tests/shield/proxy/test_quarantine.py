@@ -134,6 +134,13 @@ def test_others_wait_ten_seconds_in_all_and_longer_only_if_the_crash_repeats():
         assert scenario.crash(early, late) is None
 
 
+def test_a_crash_of_another_kind_does_not_lengthen_the_wait():
+    scenario, early, late = after_a_crash()
+    scenario.crash(*scenario.admit(early, late), traceback="other")
+    scenario.admit(early, late)
+    assert scenario.quarantine.trial_ends_at == pytest.approx(scenario.now + 10)
+
+
 def test_a_suspect_that_used_up_one_trial_goes_last_in_the_next():
     scenario, early, late = after_a_crash()
     assert scenario.admit(early, late) == [late]

@@ -1,7 +1,6 @@
 """One HTTP request. If vLLM dies during it, it is held and then sent again or continued, where that is safe."""
 
 import asyncio
-import contextlib
 import json
 import time
 from typing import Any
@@ -65,9 +64,7 @@ class Exchange:
         self._outcome = RequestOutcome.UNSENT
         try:
             try:
-                async with contextlib.nullcontext() if self._kind is RequestKind.PROBE else upstream.places:
-                    if upstream.gone:
-                        raise NotSent
+                async with upstream.place(is_probe=self._kind is RequestKind.PROBE):
                     self._outcome = RequestOutcome.LEFT
                     return await self.send(upstream)
             except NotSent:

@@ -192,7 +192,7 @@ class Quarantine:
         self._suspects = _Suspects()
         self._evidence = CrashEvidence()
         self._signature = ""  # of the last crash
-        self._repeats = 0  # crashes in a row with a suspect in the engine
+        self._repeats = 0  # of that crash in a row, with a suspect in the engine
         self._trial: _Trial = _NoTrial()
         self._bans = _Bans(list(bans))
 
@@ -240,7 +240,7 @@ class Quarantine:
             self._evidence = CrashEvidence()
         known = set(records)
         has_suspect = any(records[sent.digest].is_suspect for sent in present if sent.digest in known and sent.digest)
-        self._repeats = self._repeats + 1 if has_suspect else 0
+        self._repeats = self._repeats + 1 if has_suspect and crash.signature == self._signature else 0
         self._signature, self._suspects.forget_at = crash.signature, None
         self._trial = _trial_with(self._limits.trial_seconds * 2 ** min(self._repeats, MAX_DOUBLINGS))
         for sent in present:

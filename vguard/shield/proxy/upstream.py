@@ -1,6 +1,8 @@
 """Connections to one start of vLLM."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,7 +61,8 @@ class Upstream:
     def __init__(self, address: str | int, traits: ServerTraits, config: ProxyConfig) -> None:
         """`address` is a socket file, or a port on the loopback interface."""
         self.traits = traits
-        self.places = asyncio.Semaphore(config.limits.forwarded)
+        self._places = asyncio.Semaphore(config.limits.forwarded)
+        self._users = 0
         self._address = address
         self._dialer = Dialer(address)
         has_spare_descriptors = config.limits.forwarded >= config.limits.connections
@@ -74,6 +77,18 @@ class Upstream:
 
     def mark_gone(self) -> None:
         self._dialer.closed = True
+
+    @contextlib.asynccontextmanager
+    async def place(self, *, is_probe: bool) -> AsyncIterator[None]:
+        """For one request, as long as it uses a connection. A probe does not wait for one."""
+        async with contextlib.nullcontext() if is_probe else self._places:
+            if self.gone:
+                raise NotSent
+            self._users += 1
+            try:
+                yield
+            finally:
+                self._users -= 1
 
     def _session(self, idle_seconds: float) -> aiohttp.ClientSession:
         idle = idle_seconds or None
@@ -101,5 +116,7 @@ class Upstream:
             return health_in_error(error)
 
     async def close(self) -> None:
+        while self._users:  # slow clients are still reading what this start of vLLM wrote
+            await asyncio.sleep(1)
         await self.pooled.close()
         await self.fresh.close()
