@@ -94,7 +94,7 @@ def test_an_ended_instance_can_be_read_and_reset_but_not_restarted(guard, instan
 
 # The interpreter may lie where that user cannot read, so all that is needed is imported first.
 AS_NOBODY = """
-import importlib, locale, os, sys
+import importlib, locale, os, sys, tabulate
 from vguard.cli.main import main
 importlib.import_module("vguard.cli." + sys.argv[1])
 os.setgroups([])
