@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.diagnosis.logs import STARTING, failed_start, scan
 from tests.recovery.support import TEXT, VISION, Story, gpu
 from vguard.core.failure import Cause, Hint
 from vguard.recovery import names
@@ -310,3 +311,11 @@ def test_the_metrics_of_speculation_go_with_it():
 
 def test_a_newer_release_gets_the_timeout_that_the_newest_known_one_reads():
     assert Story(RAY, "0.36.0").crash("ray_timeout") == {names.STEP_TIMEOUT: "600"}
+
+
+@pytest.mark.parametrize("error", ["Ninja build failed. Ninja output:", "Error building extension 'fused_moe'"])
+def test_a_kernel_that_cannot_be_built_gets_no_remedy_for_torch_compile(error):
+    diagnosis = scan(STARTING, failed_start(f"RuntimeError: {error}", "flashinfer/jit/core.py:build")).diagnose()
+    story = Story()
+    assert diagnosis.cause is Cause.COMPILE_ERROR
+    assert (story.fail_start(diagnosis.cause, *diagnosis.hints), story.outcome) == ({}, 78)

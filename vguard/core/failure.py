@@ -45,6 +45,7 @@ class Hint(Enum):
     WARM_UP = "warm-up"  # gpu_oom while profiling or warming up
     GRAPH_CAPTURE = "graph capture"  # gpu_oom while capturing CUDA graphs
     MULTICAST = "multicast"  # nccl_error from NVLS
+    KERNEL_BUILD = "kernel build"  # compile_error from ninja or nvcc, outside torch.compile
     TRANSIENT = "transient"  # may clear by itself: the hub is unreachable, Fabric Manager is not ready
     SPECULATION = "speculation"  # the traceback runs through speculative decoding
     ASYNC_SCHEDULING = "async scheduling"

@@ -95,7 +95,8 @@ def ladder(s: Situation) -> tuple[Remedy, ...]:
             first = (NO_MULTICAST,) if Hint.MULTICAST in s.hints else ()
             return first + _on_repeat(NO_CUSTOM_ALL_REDUCE, NO_P2P)
         case Cause.COMPILE_ERROR:
-            return (NO_COMPILE_CACHE, EAGER)
+            # Both act on torch.compile alone. Eager mode may also put off a kernel's build until a request needs it.
+            return () if Hint.KERNEL_BUILD in s.hints else (NO_COMPILE_CACHE, EAGER)
         case Cause.HOST_OOM:
             return (LESS_HOST_MEMORY,)
         case _:

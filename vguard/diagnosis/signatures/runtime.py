@@ -275,12 +275,22 @@ SIGNATURES = (
             "triton.compiler.errors.",
             "triton.runtime.errors.",
             "PassManager::run failed",
+            "CalledProcessError: Command '[...gcc",
+        ),
+        wraps=True,
+    ),
+    Signature(
+        Cause.COMPILE_ERROR,
+        "A kernel library could not be built",
+        (
             "Ninja build failed",
             "Error building extension",
             "NVCC compilation failed",
-            "CalledProcessError: Command '[...gcc",
             "CalledProcessError: Command '['ninja'",
         ),
+        hint=Hint.KERNEL_BUILD,
+        advice="Read the compiler's output above the error. For FlashInfer, install flashinfer-jit-cache, or empty "
+        "~/.cache/flashinfer.",
         wraps=True,
     ),
     Signature(
