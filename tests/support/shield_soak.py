@@ -160,7 +160,8 @@ async def send(running, jobs, run, retries):
         return first
 
     timeout = aiohttp.ClientTimeout(total=GIVE_UP_SECONDS)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as session:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)  # the stand-in never closes an idle connection
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
         watcher = asyncio.create_task(watch_health())
         run.first_tries = await asyncio.gather(*map(client, jobs))
         watcher.cancel()
