@@ -10,7 +10,7 @@ from vguard.core.samples import EngineSample
 from vguard.engine.engine import Engine
 from vguard.engine.probes.metrics import scrape
 from vguard.engine.probes.token_probe import TokenProbe
-from vguard.engine.process.vital import ProcessTraits, read_traits, vital_among
+from vguard.engine.process.vital import ProcessTraits, StartingProcesses, read_traits, vital_among
 from vguard.policy.events import Died
 from vguard.policy.lost_process import CONFIRM_AFTER, CONFIRM_AT_START_AFTER, LossVerdict, judge_loss, may_lose_engines
 from vguard.watchers.base import WatchContext
@@ -26,18 +26,16 @@ _ASK_AGAIN_AFTER = 10.0
 async def watch_starting_processes(watch: WatchContext) -> None:
     """vLLM 0.8 waits for ever for a worker that vanishes while it loads."""
     if may_lose_engines(watch.engine.launch):
-        return
-    vital: dict[int, ProcessTraits] = {}
-    while not (lost := [process for process in vital.values() if process.is_gone]):
-        await asyncio.sleep(to_next_beat(_INTERVAL))
-        traits = await in_thread(partial(read_traits, watch.engine.processes()))
-        vital |= {process.pid: process for process in vital_among(traits, surely=True)}
+        return None
+    starting = StartingProcesses()
     progress, still_since = watch.seen.progressed_at, watch.clock()
-    while watch.clock() - still_since < CONFIRM_AT_START_AFTER:
-        await asyncio.sleep(_INTERVAL)
-        if progress != watch.seen.progressed_at:
+    while True:
+        await asyncio.sleep(to_next_beat(_INTERVAL))
+        starting.note(await in_thread(partial(read_traits, watch.engine.processes())))
+        if (lost := starting.lost()) is None or progress != watch.seen.progressed_at:
             progress, still_since = watch.seen.progressed_at, watch.clock()
-    watch.report(Died(f"{lost[0]} has ended, and the start makes no progress without it"))
+        elif watch.clock() - still_since >= CONFIRM_AT_START_AFTER:
+            return watch.report(Died(f"{lost} has ended, and the start makes no progress without it"))
 
 
 async def watch_processes(watch: WatchContext) -> None:

@@ -1,11 +1,12 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from tests.support import wait_for
-from vguard.engine.process.vital import ProcessTraits, read_traits, vital_among
+from vguard.engine.process.vital import ProcessTraits, StartingProcesses, read_traits, vital_among
 
 SERVER = "/env/bin/python /env/bin/vllm serve m"
 SPAWNED = "/env/bin/python -c spawn_main --multiprocessing-fork"
@@ -49,3 +50,19 @@ def test_a_process_is_gone_before_it_is_reaped():
         child.kill()
         wait_for(lambda: traits.is_gone, "its end")
     assert traits.is_gone
+
+
+@pytest.mark.parametrize(
+    ("words", "messages", "status", "is_lost"),
+    [(SPAWNED, False, 1, True), (SPAWNED, False, 0, False), (SPAWNED, True, 0, True), (TRACKER, False, 1, False)],
+)
+def test_which_losses_count_during_a_start(words, messages, status, is_lost):
+    starting = StartingProcesses()
+    with psutil.Popen(["sh", "-c", f"read line; exit {status}"], stdin=subprocess.PIPE) as child:
+        (seen,) = read_traits([child])
+        starting.note([replace(seen, words=tuple(words.split()), has_message_thread=messages)])
+        assert starting.lost() is None
+        child.stdin.close()
+        wait_for(lambda: child.status() == psutil.STATUS_ZOMBIE, "its end")
+        assert (starting.lost() is not None) == is_lost
+    assert (starting.lost() is not None) == messages, "its parent has noticed"

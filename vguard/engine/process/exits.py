@@ -34,12 +34,19 @@ def watch_exits(pids: Iterable[int], on_exit: Callable[[int, int | None], None])
         yield
 
 
-def _exit_status(pid: int, fd: int) -> int | None:
-    """/proc has it until the parent collects it. From Linux 6.15 the descriptor has it afterwards."""
+def uncollected_status(pid: int) -> int | None:
+    """The exit status of a process that has ended, until its parent collects it."""
     with contextlib.suppress(OSError, IndexError, ValueError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         if fields[0] == b"Z":
             return os.waitstatus_to_exitcode(int(fields[_STAT_EXIT_CODE]))
+    return None
+
+
+def _exit_status(pid: int, fd: int) -> int | None:
+    """From Linux 6.15, the descriptor still has it once it is collected."""
+    if (status := uncollected_status(pid)) is not None:
+        return status
     with contextlib.suppress(OSError, ValueError):
         known, status = _PIDFD_INFO.unpack(fcntl.ioctl(fd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)))
         if known & _PIDFD_INFO_EXIT:

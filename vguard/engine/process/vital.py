@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from vguard.engine.process.exits import uncollected_status
 from vguard.host.procfs import read_stat
 from vguard.releases.process_names import ENGINE_TITLES, MESSAGE_THREAD
 
@@ -45,16 +46,34 @@ class ProcessTraits:
         return f"{self.title[:60] if self.title else 'an engine or worker process'} (pid {self.pid})"
 
 
-def vital_among(processes: Sequence[ProcessTraits], *, surely: bool = False) -> list[ProcessTraits]:
-    """By the best sign that the release gives. Without titles, ZeroMQ's threads tell an engine from a pool's helper.
-
-    Where no process has either, all children from multiprocessing count, unless `surely` is asked for.
-    """
+def vital_among(processes: Sequence[ProcessTraits]) -> list[ProcessTraits]:
+    """By the best sign that the release gives. Without titles, ZeroMQ's threads tell an engine from a pool's helper."""
     titled = [process for process in processes if process.title]
     if any(process.title and "EngineCore" in process.title for process in titled):
         return titled
     children = [process for process in processes if process.is_from_multiprocessing]
-    return titled + ([child for child in children if child.has_message_thread] or ([] if surely else children))
+    return titled + ([child for child in children if child.has_message_thread] or children)
+
+
+class StartingProcesses:
+    """Many helpers come and go during a start, and a worker shows what it is only after its imports."""
+
+    def __init__(self) -> None:
+        self._candidates: dict[int, ProcessTraits] = {}
+
+    def note(self, processes: Sequence[ProcessTraits]) -> None:
+        for process in processes:
+            if process.title or process.is_from_multiprocessing:
+                self._candidates[process.pid] = process
+            elif process.words:  # a fork that has since become another program; one that is ending has no words
+                self._candidates.pop(process.pid, None)
+
+    def lost(self) -> ProcessTraits | None:
+        """One that had shown itself vital, or that has failed without its parent noticing."""
+        for process in self._candidates.values():
+            if process.is_gone and (process.title or process.has_message_thread or uncollected_status(process.pid)):
+                return process
+        return None
 
 
 def read_traits(processes: Sequence[psutil.Process]) -> list[ProcessTraits]:
