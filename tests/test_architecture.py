@@ -31,7 +31,9 @@ def is_release(node, *, ordered):
     match node:
         case ast.Constant(str(text)):
             return BARE_RELEASE.fullmatch(text) is not None
-        case ast.Tuple([ast.Constant(0), ast.Constant(int(minor)), *_]) if ordered or 8 <= minor < 64:
+        case ast.Tuple([ast.Constant(0), ast.Constant(int(minor)), *_]) | ast.List(
+            [ast.Constant(0), ast.Constant(int(minor)), *_]
+        ) if ordered or 8 <= minor < 64:
             return True
         case ast.Tuple(items) | ast.List(items) | ast.Set(items):
             return any(is_release(item, ordered=ordered) for item in items)
@@ -57,6 +59,13 @@ def knows_of_releases(node):
         case ast.Attribute(owner, "major" | "minor"):
             return name_of(owner) not in ("os", "version_info")
         case ast.Call() if name_of(node) == "Version":
+            return True
+        case ast.MatchClass(cls) if name_of(cls) == "Version":
+            return True
+        case ast.Call(callee) if name_of(node) in ("astuple", "split", "partition"):
+            taken_apart = node.args[0] if name_of(node) == "astuple" else callee
+            return re.search(r"version(_text)?\)?(\.\w+)?$", ast.unparse(taken_apart)) is not None
+        case ast.alias(name) | ast.ImportFrom(str(name)) if name.partition(".")[0] in ("packaging", "distutils"):
             return True
         case ast.Call(_, [ast.Constant(), *_]) if name_of(node) in ("parse_version", "installed_release"):
             return True
@@ -117,6 +126,11 @@ def test_versions_have_no_order(compare, other):
         "launch.version.minor > 10",
         "launch.version.major",
         "Version(0, 11)",
+        "numbers >= [0, 11]",
+        "numbers = astuple(launch.version)",
+        "numbers = str(launch.version).split('.')",
+        "import packaging.version",
+        "from packaging import version",
         "parse_version('0.11')",
         "from vguard.releases.known import at_least",
         "known.at_least(one, other)",
@@ -126,6 +140,10 @@ def test_versions_have_no_order(compare, other):
 )
 def test_a_planted_comparison_is_found(planted):
     assert release_knowledge(f"pass\n{planted}") == [2]
+
+
+def test_a_planted_match_is_found():
+    assert release_knowledge("match version:\n    case Version(0, 11): pass") == [2]
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,9 @@ def test_skip_check_may_be_repeated(load):
         CLEAN.replace("3", '"3"').replace("10", "'10 s'").replace("observe", "Observe"),
         CLEAN.replace("[shm-size]", "\n  - shm-size") + "webhook:\nname: ~\n",
         CLEAN.replace(": ", ":\t"),
-        CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\u00a0"),
+        (CLEAN + "# caf\u00e9\n").encode("cp1252"),
+        *(CLEAN.encode(encoding) for encoding in ("utf-16", "utf-16-le", "utf-32")),
     ],
 )
 def test_files_as_people_save_them(load, file):
@@ -101,10 +103,11 @@ def test_files_as_people_save_them(load, file):
 @pytest.mark.parametrize(
     ("file", "said"),
     [
-        (CLEAN.replace(" ", "\u00a0"), "s.yaml:1: not valid YAML: it has a no-break space"),
-        ((CLEAN + "# caf\u00e9\n").encode("cp1252"), r"s.yaml:\d: this line is not UTF-8 .save the file as UTF-8"),
-        (CLEAN.encode("utf-32"), "save it as plain text in UTF-8"),
-        (CLEAN.encode("utf-16-le"), "save it as plain text in UTF-8"),
+        (
+            (CLEAN + "state-dir: /caf\u00e9\n").encode("cp1252"),
+            r"s.yaml:\d: this line is not UTF-8 .save the file as UTF-8",
+        ),
+        (CLEAN + "\x01", "save it as plain text in UTF-8"),
     ],
 )
 def test_a_file_in_another_form_is_refused_with_the_fix(load, file, said):

@@ -1,6 +1,7 @@
 """Reads a saved log: plain, gzip, bzip2, xz or zstd, in UTF-8, UTF-16 or UTF-32."""
 
 import codecs
+import gzip
 import io
 import itertools
 import json
@@ -39,12 +40,18 @@ def read_log(path: str) -> Iterator[bytes]:
         raise Refusal(f"cannot read {name}: {error.strerror or error}. Name a readable log file, or `-`.") from error
 
 
+def _open_packed(file: io.BufferedReader) -> io.BufferedIOBase:
+    if file.peek(2).startswith(b"\x1f\x8b"):  # xopen's gzip drops the end of a cut-off file, where the crash is
+        return gzip.GzipFile(fileobj=file)
+    return cast(io.BufferedIOBase, xopen(file, "rb", threads=0))
+
+
 def _unpacked(file: BinaryIO, name: str) -> Iterator[bytes]:
     # Opened again by descriptor, so that xopen goes by the content and not by a name that may be wrong.
     read_any = False
     with (
         open(file.fileno(), "rb", closefd=False) as nameless,
-        cast(io.BufferedIOBase, xopen(nameless, "rb", threads=0)) as unpacked,
+        _open_packed(nameless) as unpacked,
     ):
         try:
             while chunk := unpacked.read1(_CHUNK):

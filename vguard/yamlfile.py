@@ -1,5 +1,6 @@
 """Reads a YAML file of `key: value` entries, with their lines, in bounded time and memory."""
 
+import json
 import os
 import re
 import stat
@@ -48,15 +49,21 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: str, *, ours: bool = False) -> YamlDocument:
     """A file that is not `ours` is read as strictly as PyYAML does, and never from a pipe, which we would drain."""
-    text, encoding = _decode(path, _read(path, pipe_ok=ours))
-    if ours:  # PyYAML rejects a tab even where YAML allows it
-        text = re.sub(r"(?<=\S)[ \t]+", lambda gap: gap[0].replace("\t", " "), text)
+    data = _read(path, pipe_ok=ours)
+    if ours:  # a comment in another encoding does no harm
+        data = data.decode(json.detect_encoding(data), errors="replace").encode()
+    text, encoding = _decode(path, data)
+    if ours:  # PyYAML rejects a no-break space, and a tab even where YAML allows it
+        text = re.sub(r"(?<=\S)[ \t]+", lambda gap: gap[0].replace("\t", " "), text.replace("\u00a0", " "))
     try:
-        return _parse(path, text, encoding)
+        document = _parse(path, text, encoding)
     except (OverflowError, RecursionError):
         raise YamlBeyondLimits(f"{path} has too many entries, levels or aliases to be a file of options") from None
     except yaml.MarkedYAMLError as error:
         raise YamlError(_explain(path, text, error)) from None
+    if ours and (garbled := next((entry for entry in document.entries if "\ufffd" in str(entry)), None)):
+        raise YamlError(f"{path}:{garbled.line}: this line is not UTF-8 (save the file as UTF-8)")
+    return document
 
 
 def _read(path: str, pipe_ok: bool) -> bytes:

@@ -63,6 +63,11 @@ def test_a_cut_off_archive_is_read_as_far_as_it_goes(tmp_path):
     assert "cut off" in warnings[0]
 
 
+def test_an_archive_that_lacks_only_its_checksum_is_read_to_its_last_line(tmp_path):
+    text = as_bytes(traffic(3000)) + LOG
+    assert read(tmp_path, gzip.compress(text)[:-8], []) == text
+
+
 def test_the_hole_that_rotation_leaves_is_no_obstacle(tmp_path):
     assert read(tmp_path, bytes(9000) + LOG).endswith(LOG)
 

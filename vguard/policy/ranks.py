@@ -88,7 +88,8 @@ class PeerRanks:
         # A restarted rank knocks at the old store too, but with a new connection.
         self._anchors.update(ends for ends in at_rendezvous if ends[1] in working and ends[1] in self._met)
         alive = {*working, *(host for _, host, _ in self._anchors & at_rendezvous)}
-        # Only after the look, since all of a quick start can fall between two. A follower chooses whom it meets.
+        # A serving leader takes no new ranks. That begins with the next look, since a quick start can fall wholly
+        # between two looks. A follower always takes them: its connections are ones that it opened itself.
         self._admits = not (has_served and self._rendezvous.leads)
         self._met = {host: look for host, look in self._met.items() if self._looks - look <= LOOKS_AFTER_RENDEZVOUS}
         self._present = {host: self._present.get(host, 0) + 1 for host in self._met if working[host] > 1}

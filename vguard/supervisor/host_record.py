@@ -86,7 +86,7 @@ class HostRecorder:
             before, most = self._used_before.get(gpu.uuid), self._most_used.get(gpu.uuid)
             if before is None or most is None or gpu.used is None or most - before < 2 * NOTICEABLE:
                 continue
-            # What a process took that has come since would hide the fall.
+            # Leave out the memory of processes that came later: it would hide that the last start's was freed.
             known = self._pids_when_fullest[gpu.uuid]
             used = gpu.used - sum(process.used or 0 for process in gpu.processes if process.pid not in known)
             if used - gpu.preloaded > before + NOTICEABLE and used > most - NOTICEABLE:

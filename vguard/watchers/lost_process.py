@@ -24,7 +24,7 @@ _ASK_AGAIN_AFTER = 10.0
 
 
 async def watch_starting_processes(watch: WatchContext) -> None:
-    """vLLM 0.8 waits for ever for a worker that vanishes while it loads."""
+    """An old release waits for ever for a worker that vanishes while it loads."""
     if may_lose_engines(watch.engine.launch):
         return None
     starting = StartingProcesses()

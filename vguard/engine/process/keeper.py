@@ -33,7 +33,7 @@ from vguard.engine.process.keeper_messages import (
 from vguard.engine.process.shm_files import ShmFiles
 from vguard.messages import MessageBuffer
 
-# Signals meant for vguard or vLLM reach the keeper too: from systemd, and SIGUSR1 from vLLM 0.8.x.
+# Signals meant for vguard or vLLM reach the keeper too: from systemd, and SIGUSR1 from an old vLLM.
 IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 KILL_TIMEOUT = 120
 

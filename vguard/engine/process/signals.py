@@ -17,7 +17,7 @@ def take_signals() -> None:
     # Until the loop takes over there is nothing to shut down. As PID 1, a signal without a handler would be lost.
     for number in stop_signals():
         signal.signal(number, lambda *_: os._exit(exits.OK))
-    # vLLM 0.8.x signals its parent. A handler, unlike SIG_IGN, is not passed on to children.
+    # An old vLLM signals its parent. A handler, unlike SIG_IGN, is not passed on to children.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # inherited as ignored, it would hide every exit status
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # inherited as blocked, a stop would never arrive
