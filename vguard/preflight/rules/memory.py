@@ -122,8 +122,8 @@ def _mamba_blocks(launch: Launch, facts: Facts, fit: Fit) -> Findings:
         or launch.get("--num-gpu-blocks-override")
     ):
         return
-    # vLLM groups the layers, as many to a group as there are of the rarer kind (attention or Mamba). A cache block holds
-    # one state for each layer of a group, at two bytes a value or more.
+    # vLLM groups the layers, as many to a group as there are of the rarer kind (attention or Mamba). A cache block
+    # holds one state for each layer of a group, at two bytes a value or more.
     group = max(1, min(shape.full_layers, shape.layers - shape.full_layers) // degree(launch, "pipeline"))
     block = max(1, 2 * shape.state_size * group // degree(launch, "tensor"))
     blocks = min(gpu.kv_cache.high for gpu in fit.gpus) // block
