@@ -1,6 +1,6 @@
 # The official vLLM image with vguard in front of it:
-#   docker build --build-arg VLLM_TAG=v0.35.0 -t vguard:v0.35.0 .
-ARG VLLM_TAG=v0.35.0
+#   docker build --build-arg VLLM_TAG=v0.36.0 -t vguard:v0.36.0 .
+ARG VLLM_TAG=v0.36.0
 FROM vllm/vllm-openai:${VLLM_TAG}
 
 COPY pyproject.toml README.md /opt/vguard/

@@ -19,4 +19,4 @@ json: false
 # admin: 127.0.0.1:9100
 # webhook: https://alerts.example.com/vguard
 # vllm: /opt/vllm/bin/vllm
-# vllm-version: 0.35.0
+# vllm-version: 0.36.0

@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
-"""Brings vguard/releases/flags.json up to a new vLLM release.
+"""Brings vguard/releases/flags.json up to a new vLLM release. It is the first step of `python -m scripts.new_release`.
 
-Run it with the Python of an environment that has that release:
+It runs with the Python of an environment that has that release:
 
     /path/to/vllm-env/bin/python scripts/refresh_flags.py [--check]
 
 It builds vLLM's own parser and records what each flag takes. Flags that are gone keep their entry and gain `removed`.
-Afterwards raise NEWEST in vguard/releases/known.py, and name successors in vguard/releases/hints.py.
+An entry that changes is kept under `earlier`, for the releases before.
 """
 
 import argparse
@@ -98,7 +98,10 @@ def refreshed(table, parser, release):
                 entry["same_as"] = longs[0]
             elif shorts := [name for name in action.option_strings if not name.startswith("--")]:
                 entry["short"] = {short: before.get("short", {}).get(short, release) for short in shorts}
-            flags[name] = entry
+            earlier, replaced = before.get("earlier", {}), {key: before[key] for key in before if key != "earlier"}
+            if replaced and replaced != entry and release != table["release"]:
+                earlier = earlier | {release: replaced}
+            flags[name] = entry | ({"earlier": earlier} if earlier else {})
     for name, entry in old.items():
         flags.setdefault(name, {**entry, "removed": entry.get("removed", release)})
     return {"release": release, "flags": dict(sorted(flags.items()))}

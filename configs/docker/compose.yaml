@@ -4,7 +4,7 @@ services:
     build:
       context: ../..
       args:
-        VLLM_TAG: ${VLLM_TAG:-v0.35.0}
+        VLLM_TAG: ${VLLM_TAG:-v0.36.0}
     command: ["--model", "Qwen/Qwen3-0.6B"]
     environment:
       HF_TOKEN:

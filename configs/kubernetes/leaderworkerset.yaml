@@ -23,7 +23,7 @@ spec:
         terminationGracePeriodSeconds: 40
         containers:
           - name: vllm
-            image: registry.example.com/vguard:v0.35.0
+            image: registry.example.com/vguard:v0.36.0
             args:
               - Qwen/Qwen3-235B-A22B
               - --tensor-parallel-size=8
@@ -89,7 +89,7 @@ spec:
         terminationGracePeriodSeconds: 40
         containers:
           - name: vllm
-            image: registry.example.com/vguard:v0.35.0
+            image: registry.example.com/vguard:v0.36.0
             args:
               - Qwen/Qwen3-235B-A22B
               - --tensor-parallel-size=8

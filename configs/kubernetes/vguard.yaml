@@ -35,7 +35,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: vllm
-          image: registry.example.com/vguard:v0.35.0
+          image: registry.example.com/vguard:v0.36.0
           args: ["--model", "Qwen/Qwen3-0.6B"]
           env:
             - name: VGUARD_ADMIN

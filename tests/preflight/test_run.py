@@ -16,7 +16,7 @@ from vguard.launch.read import read_command, read_serve
 from vguard.preflight.fit import summarize
 from vguard.preflight.rule import rule
 from vguard.preflight.run import rule_ids, run_rule, run_rules
-from vguard.releases.known import NEWEST
+from vguard.releases.known import NEWEST, next_minor
 
 TWO_ERRORS = "-tp 2 --enable-auto-tool-choice"
 SMALL_SHM = Facts(shm_free=64 * MIB)
@@ -108,10 +108,10 @@ def test_no_arguments_crash_a_rule_or_the_report(sizes, switches, version, confi
     assert ("vLLM would fail" in check_text(subject, findings, fit, str, 80)) == bool(errors(findings))
 
 
-@pytest.mark.parametrize("version", ["0.36.0", None])
+@pytest.mark.parametrize("version", [str(next_minor(NEWEST)), None])
 def test_a_flag_that_may_be_new_is_not_said_to_be_missing(version):
-    [finding] = found("unknown-flag", "--model-share-config {}", version)
-    assert finding.message == "vguard does not know --model-share-config, which may have come after vLLM 0.35.0."
+    [finding] = found("unknown-flag", "--flag-of-tomorrow {}", version)
+    assert finding.message == f"vguard does not know --flag-of-tomorrow, which may have come after vLLM {NEWEST}."
     assert finding.remedy.startswith("Keep it if")
 
 
@@ -125,8 +125,8 @@ def test_a_flag_that_may_be_new_is_not_said_to_be_missing(version):
     ],
 )
 def test_what_is_known_of_one_release_is_not_stated_of_a_newer_one(rule, args):
-    [known], [newer] = found(rule, args), found(rule, args, "0.36.0")
-    assert newer.message == f"{known.message} That is so in vLLM 0.35.0; vLLM 0.36.0 may differ."
+    [known], [newer] = found(rule, args), found(rule, args, str(next_minor(NEWEST)))
+    assert newer.message == f"{known.message} That is so in vLLM {NEWEST}; vLLM {next_minor(NEWEST)} may differ."
     assert newer.remedy == f"If vLLM rejects it: {known.remedy}"
 
 

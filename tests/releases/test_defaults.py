@@ -158,3 +158,21 @@ def test_launches_that_can_run_side_by_side_have_different_names():
     assert names[:3] == ["8000", "8001", "10.0.0.1-8000"]
     assert len(set(names)) == len(names)
     assert instance_name(read("0.35", "--host 0.0.0.0 -tp 2")) == "8000"
+
+
+@pytest.mark.parametrize(
+    ("version", "words", "expected"),
+    [
+        ("0.36", "", False),
+        ("0.36", "VLLM_USE_RUST_FRONTEND=1 --runner pooling", True),
+        ("0.36", "VLLM_USE_RUST_FRONTEND=Auto", None),
+        ("0.36", "VLLM_USE_RUST_FRONTEND=auto --runner pooling", False),
+    ],
+)
+def test_the_front_end_is_unknown_where_vllm_chooses_it_by_the_model(version, words, expected):
+    assert defaults.rust_frontend(read(version, words)) is expected
+
+
+def test_auto_picks_the_python_front_end_on_sagemaker():
+    env = {"VLLM_USE_RUST_FRONTEND": "auto", "SAGEMAKER_PORT": "1"}
+    assert defaults.rust_frontend(read_command(["vllm", "serve", "m"], env, NEWEST)) is False

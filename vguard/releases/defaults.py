@@ -112,6 +112,15 @@ def told_to_pool(launch: Launch) -> bool:
     )
 
 
+def rust_frontend(launch: Launch) -> bool | None:
+    """Whether the HTTP server is vLLM's Rust one. None if vLLM will decide by the model and a trial run."""
+    asked = launch.env.get("VLLM_USE_RUST_FRONTEND", "0").strip().lower()
+    if asked != "auto" or not features.RUST_FRONTEND_MAY_BE_AUTO.holds_for(launch.version):
+        return asked not in ("", "0", "false")
+    needs_python = launch.text("--runner") == "pooling" or any(name.startswith("SAGEMAKER_") for name in launch.env)
+    return False if needs_python else None
+
+
 def chunked_prefill(launch: Launch) -> bool | None:
     """For a generative decoder. None if it depends on which engine vLLM picks, or on the model."""
     version = launch.version

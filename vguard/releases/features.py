@@ -108,7 +108,7 @@ HUGE_GPUS_GET_LARGER_BATCHES = Feature("0.35.0 engine/arg_utils.py: get_batch_de
 LARGE_MM_ITEM_HANGS = Feature("0.35.0 v1/engine/input_processor.py: pre-allocated encoder cache", until="0.16")
 ASYNC_SCHEDULING_BY_DEFAULT = Feature("0.35.0 config/vllm.py: async_scheduling", since="0.14")
 # With LoRA, a batch must hold every sequence's draft tokens. Not looked for in earlier releases.
-LORA_NEEDS_DRAFT_SLOTS = Feature("0.35.0 engine/arg_utils.py: decreasing num_speculative_tokens", since="0.13")
+LORA_NEEDS_DRAFT_SLOTS = Feature("0.36.0 config/lora.py: decreasing num_speculative_tokens", since="0.13")
 # Where both are given, the CUDA graph sizes that fit a batch must end at the maximum.
 GRAPH_LIST_MUST_END_AT_MAXIMUM = Feature("0.35.0 config/vllm.py: should be consistent with the max", since="0.11.1")
 # With prefix caching, a Mamba model is scheduled in whole cache blocks, so a batch must hold one.
@@ -190,6 +190,10 @@ READY_TIMEOUT_VARIABLE = Feature("0.35.0 envs.py: VLLM_ENGINE_READY_TIMEOUT_S", 
 HEALTH_SEES_A_DEAD_ENGINE = Feature("0.10.2 v1/engine/async_llm.py: check_health", since="0.9.2")
 # Two servers of one user can bind the same port.
 SHARES_A_PORT_SILENTLY = Feature("0.10.2 entrypoints/openai/api_server.py: SO_REUSEPORT", until="0.25")
+# VLLM_USE_RUST_FRONTEND=auto leaves the choice of the front end to vLLM. Earlier it takes only a number.
+RUST_FRONTEND_MAY_BE_AUTO = Feature(
+    "0.36.0 entrypoints/launchers/frontend_selection.py: resolve_frontend", since="0.36"
+)
 RETURNS_TOKEN_IDS = Feature("0.10.2 entrypoints/openai/protocol.py: return_token_ids", since="0.10.2")
 KEY_GUARDS_V2_AND_INFERENCE = Feature(
     "0.35.0 entrypoints/serve/middleware/authenticate.py: GUARDED_PREFIX", since="0.22"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from vguard.core.version import Version
 from vguard.releases.known import treated_as
-from vguard.releases.table import entries, is_removed, is_yet_to_come, spellings
+from vguard.releases.table import entries, entry_of, is_removed, is_yet_to_come, spellings
 
 _SPECULATION = "--speculative-config"
 _STRUCTURED = "--structured-outputs-config"
@@ -68,7 +68,7 @@ def about_unknown(version: Version | None, word: str) -> tuple[str, str]:
     """Why this release has no such flag, and what to do."""
     version = treated_as(version)
     name = word if word in entries() else word.replace("--no-", "--", 1)
-    entry = entries().get(name, {})
+    entry = entry_of(name, version)
     if entry and is_yet_to_come(entry, version):
         return f"{word} came with vLLM {entry['since']}, after {version}", f"Upgrade vLLM, or drop {word}."
     if is_removed(entry, version):

@@ -11,7 +11,7 @@ from vguard.core.version import Version, parse_version
 
 # The releases whose source was read. Later patch releases of NEWEST count as known.
 OLDEST = Version(0, 8, 1)
-NEWEST = Version(0, 35, 0)
+NEWEST = Version(0, 36, 0)
 
 
 @cache

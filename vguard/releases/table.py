@@ -1,7 +1,7 @@
 """The flags of `vllm serve`, release by release.
 
-flags.json gives each flag the shape that it has in the last release to have it (scripts/refresh_flags.py writes it).
-A shape that a refresh replaced stays under the entry's `earlier`, by the first release without it. For the releases
+flags.json gives each flag the shape that it has in the last release to have it (scripts/new_release writes it).
+An entry that a refresh replaced stays under `earlier`, by the first release without it. For the releases
 from before the first refresh, `_EARLIER` lists the shapes that are known to differ.
 """
 
@@ -69,6 +69,13 @@ def entries() -> Mapping[str, Mapping[str, Any]]:
     return flags
 
 
+def entry_of(name: str, version: Version) -> Mapping[str, Any]:
+    """The entry that holds for this release. Empty if no known release has the flag."""
+    entry = entries().get(name, {})
+    replaced = (old for until, old in entry.get("earlier", {}).items() if not at_least(version, release(until)))
+    return next(replaced, entry)
+
+
 def is_yet_to_come(entry: Mapping[str, Any], version: Version) -> bool:
     return not at_least(version, release(entry["since"]))
 
@@ -83,7 +90,8 @@ def spellings(version: Version | None) -> Mapping[str, Spelling]:
     version = treated_as(version)
     found = {"-h": Spelling(HELP), "--help": Spelling(HELP)}
     derived = {}
-    for name, entry in entries().items():
+    for name in entries():
+        entry = entry_of(name, version)
         if is_yet_to_come(entry, version) or is_removed(entry, version):
             continue
         flag = _shape(entry.get("same_as", name), entry, version)
@@ -99,8 +107,6 @@ def spellings(version: Version | None) -> Mapping[str, Spelling]:
 
 
 def _shape(name: str, entry: Mapping[str, Any], version: Version) -> Flag:
-    replaced = (shape for until, shape in entry.get("earlier", {}).items() if not at_least(version, release(until)))
-    entry = next(replaced, entry)
     takes, kind = entry["takes"], entry.get("type", "text")
     for flag, until, old_takes, old_kind in _EARLIER:
         if flag == name and not at_least(version, release(until)):

@@ -1,0 +1,3 @@
+from scripts.new_release.command import main
+
+main()
