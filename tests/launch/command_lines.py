@@ -2,7 +2,8 @@
 
 import json
 
-from vguard.releases.table import entries
+from vguard.releases.known import NEWEST
+from vguard.releases.table import entries, has_flag
 
 GOOD = {
     "--port": ["8001", " 9000", "1_024"],
@@ -96,33 +97,37 @@ def _some(random, tree):
     return {key: tree[key] for key in random.sample(list(tree), random.randint(1, len(tree)))}
 
 
-def _option(random, slips):
+def _pick(random, version, *flags):
+    return random.choice([flag for flag in flags if has_flag(version, flag)])
+
+
+def _option(random, slips, version):
     kind = random.random()
     if random.random() < slips:
         if kind < 0.4:
             return [random.choice(SLIPS)]
-        name = _spelt(random, random.choice([*GOOD, *TREES, *SWITCHES]))
+        name = _spelt(random, _pick(random, version, *GOOD, *TREES, *SWITCHES))
         return [name] if kind < 0.5 else _joined(random, name, random.choice(BAD_VALUES))
     if kind < 0.5:
-        flag = random.choice(list(GOOD))
+        flag = _pick(random, version, *GOOD)
         return _joined(random, _spelt(random, flag), random.choice(GOOD[flag]))
     if kind < 0.6:
-        flag = random.choice(list(LISTS))
+        flag = _pick(random, version, *LISTS)
         return [_spelt(random, flag), *random.sample(LISTS[flag], random.randint(1, 2))]
     if kind < 0.8:
-        flag = random.choice(list(TREES))
+        flag = _pick(random, version, *TREES)
         tree, name = _some(random, TREES[flag]), _spelt(random, flag)
         return _dotted(random, name, tree) if random.random() < 0.5 else _joined(random, name, json.dumps(tree))
-    flag = random.choice(SWITCHES)
+    flag = _pick(random, version, *SWITCHES)
     if entries()[flag]["takes"] == "toggle":
         flag = random.choice([flag, flag, f"--no-{flag[2:]}", flag.replace("--enable-", "--disable-")])
     return [_spelt(random, flag)]
 
 
-def _config_text(random, slips):
+def _config_text(random, slips, version):
     lines = ["model: from/file"] if random.random() < 0.5 else []
     for _ in range(random.randint(1, 4)):
-        flag = random.choice([*GOOD, *LISTS, *TREES, *SWITCHES, *SWITCHES])
+        flag = _pick(random, version, *GOOD, *LISTS, *TREES, *SWITCHES, *SWITCHES)
         if random.random() < slips:
             value = random.choice(["", "[]", "[1, 2]", "'true'", "0,9", "010", "1e3", "yes"])
         elif flag in GOOD:
@@ -138,11 +143,11 @@ def _config_text(random, slips):
     return random.choice(["", "\ufeff"]) + random.choice(["\n", "\r\n"]).join(lines)
 
 
-def command_line(random, config_path, *, serve, slips):
+def command_line(random, config_path, *, serve, slips, version=NEWEST):
     """vLLM's words. Writes `config_path` if they name it. `slips` is the share of options with a mistake."""
-    groups = [_option(random, slips) for _ in range(random.randint(0, 6))]
+    groups = [_option(random, slips, version) for _ in range(random.randint(0, 6))]
     if random.random() < 0.3:
-        config_path.write_bytes(_config_text(random, slips).encode())
+        config_path.write_bytes(_config_text(random, slips, version).encode())
         groups.insert(random.randint(0, len(groups)), ["--config", str(config_path)])
     way = random.random()
     if not serve or way < 0.15:

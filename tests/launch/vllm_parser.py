@@ -16,6 +16,8 @@ def plain(value):
         return value.value
     if dataclasses.is_dataclass(value):
         return {each.name: plain(getattr(value, each.name, None)) for each in dataclasses.fields(value)}
+    if hasattr(value, "model_dump"):  # pydantic, in 0.8
+        return plain(value.model_dump())
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
@@ -33,7 +35,7 @@ def main():
     module = serve_parser()
     # Nested as in vllm.entrypoints.cli.main, which matters: the outer parser is the one that reads --config.
     cli = type(module)()
-    ServeSubcommand().subparser_init(cli.add_subparsers(dest="subparser"))
+    serve = ServeSubcommand().subparser_init(cli.add_subparsers(dest="subparser"))
     argparse.ArgumentParser.print_usage = lambda *_: None  # 50 ms each
 
     for line in sys.stdin:
@@ -43,6 +45,9 @@ def main():
             with contextlib.redirect_stderr(complaints):
                 if "table" in request:
                     answer = {"table": dumps(refreshed(request["table"], module, request["release"]))}
+                elif "spellings" in request:  # each with its choices
+                    actions = serve._option_string_actions.items()
+                    answer = {"spellings": {word: [*filter(None, action.choices or ())] for word, action in actions}}
                 elif request["serve"]:
                     values = vars(cli.parse_args(["serve", *request["words"]]))
                     if values["model_tag"] is not None:

@@ -92,7 +92,9 @@ def _words_for(flag: Flag, value: Value, version: Version, *, from_config: bool)
         # An entry of the file cannot be taken away, only overridden.
         if from_config and flag.takes == "toggle" and not flag.may_be_on:
             return _words_for(flag, False, version, from_config=True)
-        return [f"{flag.name}={spell(flag, None, version)}"] if from_config and flag.nullable else []
+        is_number = flag.type in ("int", "float", "size", "length")
+        unsettable = flag.nullable and (features.UNSETTABLE_FLAGS_ARE_RECORDED.holds_for(version) or not is_number)
+        return [f"{flag.name}={spell(flag, None, version)}"] if from_config and unsettable else []
     if flag.is_switch:
         if value:
             return [flag.name]

@@ -28,6 +28,10 @@ class Feature:
 
 # `--flag.key value` builds a JSON value.
 DOTTED_KEYS = Feature("0.9.0 utils.py: dict_args", since="0.9")
+# Underscores in a dotted key stay. Earlier they become dashes, as in the flag's name.
+DOTTED_KEYS_KEEP_UNDERSCORES = Feature("0.9.1 utils.py: Everything between the first --", since="0.9.1")
+# The value after a dotted key is read as JSON, `key+` adds to a list, and a short flag takes keys. Earlier it is text.
+DOTTED_VALUES_ARE_JSON = Feature("0.9.2 utils/__init__.py: json.loads(value_str)", since="0.9.2")
 # The value after a dotted key may be a size such as 32k.
 SIZES_IN_DOTTED_KEYS = Feature("0.35.0 utils/argparse_utils.py: human_readable_int", since="0.12")
 # Switches begin to gain a --no- form, group by group.
@@ -75,7 +79,9 @@ DATA_PARALLEL_ON_RAY = Feature("0.10.2 engine/arg_utils.py: --data-parallel-back
 
 # --- The --config file ---
 
-# The two switches that take a value get `true` or `false` from the file.
+# In the `python -m` form the file's words go first. Earlier they follow the first word, even if that is a flag.
+MODULE_CONFIG_GOES_FIRST = Feature("0.10.2 utils/__init__.py: _pull_args_from_config", since="0.10.2")
+# In the `python -m` form, the two switches that take a value get `true` or `false` from the file.
 CONFIG_PASSES_BOOLEAN_VALUES = Feature("0.8.1 utils.py: StoreBoolean", until="0.8.5")
 # A list becomes one word for each item.
 CONFIG_EXPANDS_LISTS = Feature("0.10.2 utils/__init__.py: load_config_file", since="0.10.2")

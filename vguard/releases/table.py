@@ -40,17 +40,34 @@ class Spelling(NamedTuple):
 
 HELP = Flag("--help", "nothing")
 
+_SERVER_SWITCHES = (
+    *("--allow-credentials", "--disable-fastapi-docs", "--disable-frontend-multiprocessing"),
+    *("--disable-uvicorn-access-log", "--enable-auto-tool-choice", "--enable-prompt-tokens-details"),
+    *("--enable-request-id-headers", "--enable-server-load-tracking", "--enable-ssl-refresh"),
+    "--return-tokens-as-token-ids",
+)
+
 # Flag, the first release without this shape, and the shape. The first match counts.
 _EARLIER: tuple[tuple[str, str, Takes, str], ...] = (
+    *((name, "0.10.0", "nothing", "text") for name in _SERVER_SWITCHES),
     ("--api-key", "0.10.1", "one", "text"),
     ("--collect-detailed-traces", "0.8.5", "one", "text"),
+    ("--disable-log-requests", "0.10.1", "nothing", "text"),
+    ("--disable-mm-preprocessor-cache", "0.10.1", "toggle", "text"),
     ("--enable-chunked-prefill", "0.8.5", "maybe", "truth"),
+    ("--enable-multimodal-encoder-data-parallel", "0.10.2", "toggle", "text"),
     ("--ignore-patterns", "0.8.5", "repeated", "text"),
     ("--max-model-len", "0.8.4", "one", "int"),
     ("--max-model-len", "0.14", "one", "size"),
     ("--max-num-batched-tokens", "0.9.1", "one", "int"),
     ("--multi-step-stream-outputs", "0.8.5", "maybe", "truth"),
 )
+
+# Before these releases, `None` unset the flag where flags.json says that it is text, or the reverse.
+_NULLABLE_CHANGED = {
+    **dict.fromkeys(("--served-model-name", "--tokenizer"), "0.9.0"),
+    **dict.fromkeys(("--middleware", "--tool-call-parser"), "0.10.0"),
+}
 
 # What these take is known for every release. Other flags are sure only if they are switches.
 _STEADY = frozenset(
@@ -121,7 +138,10 @@ def _shape(name: str, entry: Mapping[str, Any], version: Version) -> Flag:
     recorded = features.FLAG_SHAPES_ARE_RECORDED.holds_for(version)
     choices = tuple(entry.get("choices", ())) if recorded else ()
     sure = recorded or name in _STEADY or takes in ("nothing", "toggle")
-    return Flag(name, takes, kind, entry.get("nullable", False), choices, entry.get("may_be_on", False), sure)
+    nullable = entry.get("nullable", False)
+    if name in _NULLABLE_CHANGED and not at_least(version, release(_NULLABLE_CHANGED[name])):
+        nullable = not nullable
+    return Flag(name, takes, kind, nullable, choices, entry.get("may_be_on", False), sure)
 
 
 def _negations(name: str, version: Version) -> list[str]:

@@ -74,10 +74,9 @@ def read_config(words: Sequence[str], version: Version, *, serve: bool) -> Confi
 def _words(entry: "YamlEntry", where: str, version: Version, serve: bool, config: ConfigFile) -> list[str]:
     flag, value = "--" + entry.key, entry.value
     if isinstance(value, bool):
-        if features.CONFIG_PASSES_BOOLEAN_VALUES.holds_for(version) and entry.key in (
-            "enable_chunked_prefill",
-            "multi_step_stream_outputs",
-        ):
+        # As with the --no- form below, vLLM finds these switches only in the `python -m` form.
+        takes_value = entry.key in ("enable_chunked_prefill", "multi_step_stream_outputs") and not serve
+        if takes_value and features.CONFIG_PASSES_BOOLEAN_VALUES.holds_for(version):
             return [flag, str(value)]
         return [flag] if value else _switched_off(entry.key, where, version, serve, config)
     if isinstance(value, list) and features.CONFIG_EXPANDS_LISTS.holds_for(version):

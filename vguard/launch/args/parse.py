@@ -40,7 +40,11 @@ def parse(words: Sequence[str], config: Sequence[Word], version: Version | None,
     if serve:
         given = _model_first(given, release, reading.remarks)
         reading.remarks += _misplaced_model(given, config, release)
-    reading.uses, loose = scan(_with_config(given, config, serve), release)
+    elif config and _config_splits_a_flag(given, release):
+        message = f"vLLM {release} puts the words of --config between {words[0]} and its value"
+        remedy = "Use `vllm serve`, or begin with --model=MODEL as one word."
+        reading.remarks.append(ArgumentProblem("config-file", "--config", message, remedy))
+    reading.uses, loose = scan(_with_config(given, config, release, serve), release)
     for before, use in zip([None, *reading.uses], reading.uses, strict=False):
         remarks = _apply(use, reading.options, release)
         # A key that starts with a dash reads as a flag, and must not be quoted as one.
@@ -108,12 +112,21 @@ def _misplaced_model(words: list[Word], config: Sequence[Word], version: Version
     return []
 
 
-def _with_config(words: list[Word], config: Sequence[Word], serve: bool) -> list[Word]:
+def _config_splits_a_flag(words: list[Word], version: Version) -> bool:
+    """In the `python -m` form."""
+    texts = [word.text for word in words]
+    is_misplaced = "--config" in texts and not features.MODULE_CONFIG_GOES_FIRST.holds_for(version)
+    return is_misplaced and len(texts) > 1 and texts[0].startswith("--") and not texts[1].startswith("-")
+
+
+def _with_config(words: list[Word], config: Sequence[Word], version: Version, serve: bool) -> list[Word]:
     """The file's words go ahead of the other flags, so the command line wins wherever --config stands."""
     at = next((at for at, word in enumerate(words) if word.text == "--config"), None)
     if at is None:
         return words
     rest = words[:at] + words[at + 2 :]
+    if not serve and not features.MODULE_CONFIG_GOES_FIRST.holds_for(version):
+        return [words[0], *config, *words[1:at], *words[at + 2 :]]
     lead = 1 if serve and not words[0].text.startswith("-") else 0
     return [*rest[:lead], *config, *rest[lead:]]
 

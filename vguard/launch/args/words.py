@@ -112,11 +112,12 @@ def _respelt(words: Sequence[Word], version: Version) -> list[Word]:
     means_config = features.O_MEANS_COMPILATION_CONFIG.holds_for(version)
     rewrites_level = features.O_LEVEL_IS_REWRITTEN.holds_for(version)
     level = f"-O.{level_key(version)}" if means_config else "--optimization-level"
+    name_ends = "[=.]" if features.DOTTED_KEYS_KEEP_UNDERSCORES.holds_for(version) else "="
     result = []
     for word, following in zip(words, [*(word.text for word in words[1:]), ""], strict=False):
         text = word.text
         if text.startswith("--"):
-            name = re.split("[=.]", text, maxsplit=1)[0]
+            name = re.split(name_ends, text, maxsplit=1)[0]
             texts = ["--help" if text.startswith("--help=") else name.replace("_", "-") + text[len(name) :]]
         elif not text.startswith("-O") or not rewrites_level or (text.startswith("-O.") and means_config):
             texts = [text]
@@ -133,10 +134,11 @@ def _dotted_keys_folded(words: Sequence[Word], version: Version) -> list[Word]:
     plain: list[Word] = []
     trees: dict[str, dict[str, Any]] = {}
     heads: dict[str, Word] = {}
+    as_json = features.DOTTED_VALUES_ARE_JSON.holds_for(version)
     remaining = iter(words)
     for word in remaining:
         path, equals, text = word.text.partition("=")
-        if not path.startswith("-") or "." not in path:
+        if not path.startswith("-" if as_json else "--") or "." not in path:
             plain.append(word)
             continue
         places = word.places
@@ -146,8 +148,11 @@ def _dotted_keys_folded(words: Sequence[Word], version: Version) -> list[Word]:
                 plain.append(word if " " in path else word._replace(text=path.partition(".")[0], dotted=True))
                 continue
             text, places = following.text, places + following.places
-        value: Any = text.split(",") if path.endswith("+") else dotted_value(text, version)
-        name, *keys = path.removesuffix("+").split(".")
+        value: Any = text
+        if as_json:
+            value = text.split(",") if path.endswith("+") else dotted_value(text, version)
+            path = path.removesuffix("+")
+        name, *keys = path.split(".")
         for key in reversed(keys):
             value = {key: value}
         _merge(trees.setdefault(name, {}), value)
