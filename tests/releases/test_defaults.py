@@ -34,7 +34,7 @@ def read(version, text=""):
         ("0.35", "--max-num-seqs 2 --max-model-len 512", "NVIDIA H100", 79, (1024, 2)),
         ("0.35", "--no-enable-chunked-prefill --max-model-len 32k", "NVIDIA H100", 79, (32000, 1024)),
         ("0.35", "--max-num-batched-tokens 512", "NVIDIA H100", 79, (512, 512)),
-        ("0.11.0", "--max-num-batched-tokens 512", "NVIDIA H100", 79, (512, 1024)),
+        ("0.10.0", "--max-num-batched-tokens 512", "NVIDIA H100", 79, (512, 1024)),
     ],
 )
 def test_batch(version, words, gpu, gib, expected):

@@ -48,9 +48,13 @@ def default_batch(launch: Launch, gpus: Sequence[Gpu] | None) -> tuple[int, int]
     if length > 0 and features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(version):
         tokens = min(tokens, sequences * length)
     tokens = given_tokens or tokens
-    if not given_sequences and features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(version):
+    if not given_sequences and cuts_default_sequences(launch):
         sequences = min(sequences, tokens)
     return tokens, sequences
+
+
+def cuts_default_sequences(launch: Launch) -> bool:
+    return features.DEFAULT_SEQUENCES_FIT_THE_TOKENS.holds_for(launch.version) and not runs_v0(launch)
 
 
 def _batch_for_gpu(launch: Launch, gpu: Gpu | None) -> tuple[int, int]:

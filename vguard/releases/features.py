@@ -98,7 +98,9 @@ V0_ENGINE = Feature("0.10.2 engine/arg_utils.py: _is_v1_supported_oracle", until
 OFFLOAD_LORA_AND_PIPELINES_NEED_V0 = Feature("0.8.1 engine/arg_utils.py: _is_v1_supported_oracle", until="0.9")
 # V1 obeys --no-enable-chunked-prefill, which it used to override, and never chunks for an encoder-decoder.
 V1_CAN_RUN_UNCHUNKED = Feature("0.35.0 engine/arg_utils.py: enable_chunked_prefill", since="0.11.1")
-# Default sequences are cut to the batched tokens, and default tokens to what the sequences can hold.
+# V1 cuts its default sequences to the batched tokens.
+DEFAULT_SEQUENCES_FIT_THE_TOKENS = Feature("0.10.1 engine/arg_utils.py: default_max_num_seqs", since="0.10.1")
+# The default tokens, too, are cut to what the sequences can hold.
 BATCH_DEFAULTS_FIT_EACH_OTHER = Feature(
     "0.35.0 engine/arg_utils.py: _set_default_max_num_seqs_and_batched_tokens_args", since="0.11.1"
 )

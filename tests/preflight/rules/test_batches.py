@@ -53,8 +53,8 @@ def test_batched_tokens(args, version, env, config, expected):
         ("--max-num-batched-tokens 64 --max-num-seqs 65", "0.35.0", "error"),
         ("--max-num-batched-tokens 64 --max-num-seqs 64", "0.35.0", None),
         ("--max-num-batched-tokens 64", "0.11.1", None),
-        ("--max-num-batched-tokens 64", "0.11.0", "error"),
-        ("--max-num-batched-tokens 512", "0.11.0", "warning"),
+        ("--max-num-batched-tokens 64", "0.10.0", "error"),
+        ("--max-num-batched-tokens 512", "0.10.0", "warning"),
         ("--max-num-seqs 10000", "0.35.0", "warning"),
     ],
 )
@@ -92,3 +92,11 @@ def test_the_metrics_of_speculation_need_it():
 def test_a_decoder_that_pools_by_the_mean_needs_a_batch_of_its_length(pooling, expected):
     args = f"--runner pooling --pooler-config.pooling_type {pooling} --max-num-batched-tokens 512 --max-model-len 1024"
     assert severity("batched-tokens", args) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "env", "refused"), [("0.10.0", {}, True), ("0.10.1", {}, False), ("0.10.2", {"VLLM_USE_V1": "0"}, True)]
+)
+def test_few_tokens_are_refused_only_where_the_default_sequences_are_not_cut_to_them(version, env, refused):
+    findings = found("batch-sequences", "--max-num-batched-tokens 64", version, env=env)
+    assert [finding.severity for finding in findings] == ["error"] * refused

@@ -118,13 +118,13 @@ def _takes_media(launch: Launch) -> bool:
 @rule(
     "batch-sequences",
     "`--max-num-batched-tokens` is below `--max-num-seqs`.",
-    error=f"Both are given. Or, before {features.BATCH_DEFAULTS_FIT_EACH_OTHER.since}, "
+    error=f"Both are given. Or, before {features.DEFAULT_SEQUENCES_FIT_THE_TOKENS.since} and on the V0 engine, "
     "the tokens are below every default of the sequences.",
     warning="One of the two is a default that depends on the GPU.",
 )
 def batch_sequences(launch: Launch, facts: Facts) -> Findings:
     given_tokens, given_sequences = launch.integer(TOKENS), launch.integer(SEQUENCES)
-    if not given_sequences and features.BATCH_DEFAULTS_FIT_EACH_OTHER.holds_for(launch.version):
+    if not given_sequences and defaults.cuts_default_sequences(launch):
         return  # a defaulted count is cut down to the tokens
     tokens, sequences = defaults.default_batch(launch, facts.used_gpus)
     if not 0 < tokens < sequences:
