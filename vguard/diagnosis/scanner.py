@@ -185,10 +185,12 @@ class LogScanner:
         text = text.replace("\xa0", " ")  # a log copied from a web page has no-break spaces
         read: Callable[[int, str, int], None]
         requests: list[str] = []  # consecutive lines about requests, which are counted together
+        has_errors = "Error:" in text  # most blocks lack these, and one search is quicker than one for each line
+        has_prompts = _REQUEST in text or _OUTPUT in text or _DETAILS in text
         for number, line in self._numbered_lines(text, stream):
-            if "Error:" in line:
+            if has_errors and "Error:" in line:
                 read = self._parse
-            elif _REQUEST in line or _OUTPUT in line or _DETAILS in line:
+            elif has_prompts and (_REQUEST in line or _OUTPUT in line or _DETAILS in line):
                 requests.append(_ADDED)  # prompts and answers can quote anything, so only the request is noted
                 continue
             elif _STATS in line:
@@ -207,6 +209,10 @@ class LogScanner:
         self._count_requests("\n".join(requests))
 
     def _count_requests(self, text: str) -> None:
+        if self._serving and self._seen_serving:
+            if _COMPLETED.search(text):
+                self._serving.saw_answer()
+            return
         if _ADDED in text or _SERVED.search(text):
             self._start.saw_traffic()
             self._notice_serving()
