@@ -53,6 +53,7 @@ MARKER_TEXTS = [
     *("available KV cache memory (0.1 GiB), the estimated maximum model length is 16", "total capacity of 1.0 GiB"),
     *("Extended KV cache to 1 blocks (0.1 GiB)", "reserved for KV Cache is 0.1GiB", "stored in KV cache (16)"),
     *("lower max_num_seqs to at most 1", "max_tokens_per_mm_item (99999)", "SchedulerStats(num_running_reqs=999"),
+    "Dumping scheduler stats: SchedulerStats(num_running_reqs=999",
     "Dumping scheduler output: total_num_scheduled_tokens=1",
     "Expected there to be 4 prompt updates corresponding to 4 image items, but instead found 1",
     stats(running=999)[0].partition("] ")[2],

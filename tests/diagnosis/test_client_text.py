@@ -25,6 +25,7 @@ from tests.diagnosis.logs import (
     ANSWERED,
     API,
     CASES,
+    CONTAINED,
     ENGINE,
     ENGINE_DEAD,
     OOM,
@@ -302,3 +303,53 @@ def test_an_imitation_is_noticed_although_many_more_came_before_the_proof():
 
 def test_the_errors_of_many_open_streams_do_not_push_out_the_crash():
     assert live(crash(OOM), [ANSWERED], ENGINE_DEAD * 300).diagnose(RAISED).cause == "gpu_oom"
+
+
+@pytest.mark.parametrize("traffic", TRAFFIC.values(), ids=TRAFFIC)
+@pytest.mark.parametrize(
+    ("first", "then", "host", "expected"),
+    [
+        (worker_error(OOM), crash("KeyError: 7"), RAISED, "gpu_oom"),
+        (worker_error(OOM), crash("KeyError: 7"), KILLED, "gpu_oom"),
+        (worker_error(OOM), crash(CONTAINED), lost(None), "gpu_oom"),
+        ([ROCM_FAULT], VANISHED, ABORTED, "cuda_fault"),
+    ],
+)
+def test_streams_that_open_while_the_engine_dies_do_not_hide_its_first_error(first, then, host, expected, traffic):
+    assert live(PROBED, first, traffic, then).diagnose(host).cause == expected
+
+
+def test_a_failed_call_is_no_cause_even_before_a_probe():
+    call = logged(ENGINE, "ERROR", "Invocation of add_lora method failed", source="core.py:9")
+    assert live(PROBED, worker_error(OOM), call, crash("KeyError: 7")).diagnose(RAISED).cause == "engine_bug"
+
+
+def test_a_worker_is_known_under_the_name_that_it_takes_later():
+    scanner = LogScanner(one_start=True)
+    scanner.feed(as_bytes([*STARTING, *logged("Worker pid=31", "INFO", "world_size=2 rank=1"), READY]))
+    scanner.mark_serving()
+    scanner.feed(as_bytes(worker_error(OOM, process="Worker_TP1 pid=31") + crash("KeyError: 7")))
+    assert scanner.diagnose(RAISED).cause == "gpu_oom"
+
+
+def test_an_imitated_hurry_does_not_make_a_kill_a_stop():
+    hurry = logged(STRANGER, "WARNING", "[shutdown] Process manager: force killing remaining processes count=1")
+    assert live(by_schema(hurry), PROBED, UVICORN_STOPS).diagnose(KILLED).cause == "silent_death"
+
+
+@pytest.mark.parametrize(
+    ("request_id", "tokens"),
+    [
+        ("SchedulerStats(num_running_reqs=99999", 4000),
+        ("Dumping scheduler stats: SchedulerStats(num_running_reqs=99999", 4000),
+        ("total capacity of 9999 GiB", 4000),
+        ("total_num_scheduled_tokens=1)\n", None),
+    ],
+)
+def test_a_request_id_in_the_failed_step_sets_no_figure(request_id, tokens):
+    (header,) = logged(ENGINE, "ERROR", "", source="dump_input.py:76")
+    dump = f"Dumping scheduler output: (req_id={request_id}), total_num_scheduled_tokens=4000"
+    queue = logged(ENGINE, "ERROR", "Dumping scheduler stats: SchedulerStats(num_running_reqs=40", source="dump.py:79")
+    log = [header + dump.replace("\n", f"\r\n{header}"), *queue, *crash("RuntimeError: CUDA error: out of memory")]
+    figures = live(log).diagnose(RAISED).figures
+    assert (figures.peak_seqs, figures.gpu_gib, figures.peak_batched_tokens) == (40, None, tokens)

@@ -206,10 +206,10 @@ FIGURES: tuple[tuple[str, str], ...] = (
     ("KV cache size", rf"^(?:\w+ )?KV cache size: (?P<kv_tokens>{_COUNT}) tokens"),
     ("stored in KV cache", rf"stored in KV cache \((?P<kv_tokens>(?P<estimated_max_len>{_COUNT}))\)"),
     ("estimated maximum", rf"estimated maximum model length is (?P<estimated_max_len>{_COUNT})"),
-    ("total capac", rf"total capaci?ty of (?P<gpu_gib>{_GIB}) GiB"),
+    ("total capac", rf"^(?!Dumping ).*?total capaci?ty of (?P<gpu_gib>{_GIB}) GiB"),
     ("lower max_num_seqs", rf"lower max_num_seqs to at most (?P<mamba_max_seqs>{_COUNT})"),
     ("Dumping scheduler", rf"total_num_scheduled_tokens=(?P<peak_batched_tokens>{_COUNT})"),
-    ("SchedulerStats(", rf"num_running_reqs=(?P<peak_seqs>{_COUNT})"),
+    ("SchedulerStats(", rf"^Dumping scheduler stats: .*?num_running_reqs=(?P<peak_seqs>{_COUNT})"),
     ("max_tokens_per_mm_item", rf"max_tokens_per_mm_item \((?P<item_tokens>{_COUNT})\)"),
     (
         "Expected there to be",

@@ -13,6 +13,7 @@ from vguard.diagnosis.lines import VLLM_HEADER, read_line
 # xgrammar quotes a schema as it is, and nothing marks the end.
 _GRAMMAR_WARNING = re.compile(r"\[\d\d:\d\d:\d\d\] \S{1,200}\.cc:\d+: Warning: ")
 _MAX_GRAMMAR_LINES = 200
+_SCHEDULER_DUMP = "Dumping scheduler output"
 
 
 @dataclass
@@ -57,6 +58,8 @@ class Quotations:
             self._message = _OpenMessage(message.header, message.first_line) if end == "\r" else None
             return self._quotes(message.first_line)
         self._message = _OpenMessage(header[0], text[:1000]) if header and end == "\r" else None
+        if self._is_live and header and self._message and text.startswith(_SCHEDULER_DUMP, header.end()):
+            return True  # a request id has cut it short, so the figures in this part are not the step's
         return not self._is_live and self._is_quoted_schema(text)
 
     def _quotes(self, first_line: str) -> bool:

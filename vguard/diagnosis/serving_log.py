@@ -60,7 +60,7 @@ class ServingLog:
         self.figures = figures
         self.alarms = 0  # rises with each line that makes or extends a claim
         self.engine_marks = _engine_marks(writers)
-        self._writers = writers
+        self._writers = {(stream, _pid(process)) for stream, process in writers}
         self._reader = ErrorReader()
         self._open: dict[tuple[ClaimKind, Prefix], list[_Claim]] = {}
         self._signs = 0
@@ -81,7 +81,7 @@ class ServingLog:
         error = self._reader.read(line, stream, True, None) if may_be_error(line) else None
         if error and error.scope in ("request", "harmless"):
             if markers.CALL_FAILED.match(line.text):
-                self.saw_answer()  # the workers' errors were about this call, which the engine survives
+                self._saw_call_fail()
         elif not error and line.level == "error" and markers.REQUEST_SOURCE.search(line.source):
             return
         elif markers.STOP_ASKED.match(line.text.lstrip(" |")):
@@ -95,7 +95,7 @@ class ServingLog:
                 self._read_figures(line, stream)
         elif is_death_notice(line):
             self._claim(ClaimKind.DEATH, line, stream, None)
-        elif line.source and markers.KILLS_ITS_OWN.match(line.text):
+        elif markers.KILLS_ITS_OWN.match(line.text) and self._prefix(line, stream, None) is Prefix.KNOWN:
             self._killed_its_own = True
         elif line.level == "error":
             self._read_figures(line, stream)
@@ -103,6 +103,13 @@ class ServingLog:
     def saw_answer(self) -> None:
         """The log shows a sign of life. A dying server shows them too, so it only puts the errors in doubt."""
         self._signs += 1
+
+    def _saw_call_fail(self) -> None:
+        """The workers' errors were about this call, which the engine survives."""
+        self.saw_answer()
+        for claim in self._claims(ClaimKind.ERROR, Prefix.NONE):
+            if claim.error:
+                claim.error.doubted = True
 
     def saw_throughput(self, line: LogLine, stream: int, engine: str, running: int, *, has_tokens: bool) -> None:
         if self._prefix(line, stream, None) is not Prefix.KNOWN:
@@ -164,6 +171,9 @@ class ServingLog:
         claims.sort(key=lambda claim: claim.line.number)
         deaths = (claim.signs_before for claim in claims if claim.kind is ClaimKind.DEATH)
         signs_until_death = next(deaths, self._signs)
+        # Streams still open while an engine dies. If it then failed by itself, only vguard's proof clears an error
+        # that has a signature.
+        needs_proof = self._is_probed and (_faulted(host.first_loss) or self._engine_raised())
 
         start = StartLog()
         start.ready()
@@ -174,10 +184,16 @@ class ServingLog:
             elif claim.kind is ClaimKind.STOP:
                 start.stop_asked(claim.line, claim.stream)
             elif claim.error:
-                start.errors.kept.append(replace(claim.error, doubted=claim.signs_before < signs_until_death))
+                stands = needs_proof and not claim.error.doubted and any(clue.signature for clue in claim.error.clues)
+                doubted = claim.signs_before < signs_until_death and not stands
+                start.errors.kept.append(replace(claim.error, doubted=doubted))
             else:
                 start.figures = _with_failure_figures(claim.line.text, start.figures)
         return judge(start, died=True, stuck=host.hang is not None, phase=host.phase)
+
+    def _engine_raised(self) -> bool:
+        deaths = self._claims(ClaimKind.DEATH, Prefix.KNOWN)
+        return any(claim.error and claim.error.runs_through(markers.FATAL_FRAME) for claim in deaths)
 
     def _with_unconfirmed(self, verdict: Verdict, host: HostEvidence) -> Verdict:
         """A line that was not believed is still shown, where nothing else explains the failure."""
@@ -194,7 +210,7 @@ class ServingLog:
         return [claim for prefix in Prefix if prefix <= least for claim in self._open.get((kind, prefix), ())]
 
     def _prefix(self, line: LogLine, stream: int, error: LoggedError | None) -> Prefix:
-        if line.source and (not self._writers or (stream, line.process) in self._writers):
+        if line.source and (not self._writers or (stream, _pid(line.process)) in self._writers):
             return Prefix.KNOWN
         if line.source or line.process or line.level in ("warning", "error"):
             return Prefix.OTHER
@@ -226,6 +242,11 @@ class ServingLog:
                     self._is_imitated |= prefix is Prefix.OTHER and kind is not ClaimKind.FIGURES
                     self._reader.close(claim.error)
             alike[:] = [claim for claim in alike if claim.serial > alarms]
+
+
+def _pid(process: str) -> str:
+    """A worker changes its name during the start, and may log nothing more until it fails."""
+    return process.rpartition("pid=")[2]
 
 
 def _engine_marks(writers: set[Writer]) -> tuple[bytes, ...]:
