@@ -330,3 +330,16 @@ def test_no_part_of_a_secret_survives_in_any_place_under_any_quoting(odd, place,
     for written in (line, masked_command(launch), json.dumps(scrub.value(dict(launch.options)))):
         assert "horse" not in written
         assert "staple" not in written
+
+
+@pytest.mark.parametrize(
+    "name", ["MiniMaxM2ForCausalLM", "MiMoV2FlashForCausalLM", "ModelOptNvFp4FusedMoE", "XPUW8A8Fp8LinearKernel"]
+)
+def test_the_name_of_an_architecture_or_a_kernel_is_no_key(name):
+    text = f"ValueError: ['{name}'] are not supported"
+    assert Scrubber(read([], {"ARCHITECTURE": name}))(text) == text
+
+
+def test_the_port_of_a_kubernetes_service_for_secrets_is_no_secret():
+    env = {"SEALED_SECRETS_SERVICE_PORT": "8080", "EXTERNAL_SECRETS_PORT_8080_TCP_PORT": "8080"}
+    assert "--port 8080" in masked_command(read(["--port", "8080"], env))

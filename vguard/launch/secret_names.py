@@ -27,7 +27,7 @@ _POSSIBLE = re.compile(r"keys?|\w*token|pass|pw|psk|pat|auth|creds?|jwt|bearer|s
 # After such a word the value only tells of a secret: HF_TOKEN_PATH, RAY_AUTH_MODE.
 _DESCRIBES = re.compile(
     r"(?:path|file|dir|sock|name|id|mode|method|type|config|error|budget|count|limit|size|length|timeout|state)s?"
-    r"|enabled|ttl|dtype|dim|format|prefix|policy|backend"
+    r"|enabled|ttl|dtype|dim|format|prefix|policy|backend|port"
 )
 # What stands beside a secret in `credentials` or `headers`.
 _PLAIN_MEMBER = re.compile(r"\.(?:user|username|host|port|region|accept|user-agent)\Z", re.IGNORECASE)
@@ -36,6 +36,8 @@ _OF_A_MODEL = re.compile(
     r"bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video|audio|first|last|next|per|max|min|num|adapter|cache|sort"
 )
 _RANDOM_LENGTH = 16
+# Names such as MiniMaxM2ForCausalLM change case as often as a key does. A key holds none of these by chance.
+_OF_A_CLASS = re.compile("Causal|Generation|Model|Kernel|Method|Fused|Expert|Backend|Manager|Indexer")
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
@@ -94,7 +96,7 @@ def names_an_identifier(name: str) -> bool:
 
 def looks_random(value: str) -> bool:
     """Whether it looks generated, as a key in base64 does. Words and model names change case or kind far less often."""
-    if len(value) < _RANDOM_LENGTH or not re.fullmatch(r"[\w+/=-]+", value, re.ASCII):
+    if len(value) < _RANDOM_LENGTH or not re.fullmatch(r"[\w+/=-]+", value, re.ASCII) or _OF_A_CLASS.search(value):
         return False
     runs = re.findall(r"[A-Za-z0-9]{12,}", value)
     text = "".join(runs)
