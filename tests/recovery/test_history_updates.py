@@ -1,10 +1,12 @@
 """What outlives vguard, and when it is dropped."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from tests.recovery.support import ENCODER, VISION, Story, launch_of
+from vguard.core.failure import Hint
 from vguard.core.launch import Change
 from vguard.recovery.history_updates import DAY, fingerprint, reset, resumed, stopped, without_failure
 from vguard.recovery.names import BATCH, LENGTH, SEQUENCES, SYMM_MEM, UTILIZATION
@@ -121,3 +123,15 @@ def test_a_variable_that_the_user_has_set_since_is_not_overridden():
     story.base = launch_of("-tp 2", env={SYMM_MEM: "1"})
     assert SYMM_MEM in story.resume()
     assert story.degraded == {}
+
+
+def test_the_record_of_a_failed_start_lets_nobody_test_guesses_at_a_password():
+    def recorded(password):
+        config = {"max_cudagraph_capture_size": 512, "inductor_compile_config": {"cache": f"redis://u:{password}@h"}}
+        story = Story(f"--compilation-config '{json.dumps(config)}'")
+        assert "--compilation-config" in story.fail_start("gpu_oom", Hint.GRAPH_CAPTURE)
+        story.fail_start("gpu_oom", Hint.GRAPH_CAPTURE)
+        return story.history.failed_starts
+
+    assert recorded("1234") == recorded("5678")
+    assert len(recorded("1234")) == 2

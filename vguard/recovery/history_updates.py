@@ -38,8 +38,9 @@ def fingerprint(launch: Launch) -> str:
 
 
 def settings_digest(history: History) -> str:
-    """Equal for two histories that start vLLM with the same remedies."""
-    return _digest({change.name: change.new for change in history.degraded})
+    """Equal for two histories that start vLLM with the same remedies. A JSON flag's secrets are masked first."""
+    scrub = Scrubber(None)
+    return _digest({change.name: scrub.value(change.new) for change in history.degraded})
 
 
 def _digest(value: object) -> str:

@@ -284,3 +284,8 @@ def test_graph_sizes_that_are_given_for_prefill_or_decoding_are_cut_there(given,
     story = Story(f"{LIMITS} -cc '{json.dumps(given)}'")
     assert story.fail_start("gpu_oom", Hint.GRAPH_CAPTURE) == {COMPILATION: config, **flags}
     assert story.plan.steps[0].old == given
+
+
+@pytest.mark.parametrize(("version", "is_cut"), [("0.10.2", True), ("0.11.0", False), ("0.15.1", False)])
+def test_swap_space_is_cut_only_where_an_engine_may_use_it(version, is_cut):
+    assert ("--swap-space" in Story(version=version).crash("host_oom")) == is_cut

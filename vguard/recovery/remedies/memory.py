@@ -200,11 +200,11 @@ def no_mm_cache(s: Situation) -> list[ProposedChange]:
 
 
 def less_swap(s: Situation) -> list[ProposedChange]:
-    """Swap space is never cut to 0: V0 aborts when it has to swap and has no room."""
+    """Only V0 uses swap space, and vLLM may fall back to V0 unasked. It aborts when it has to swap and has no room."""
     old = _amount(s, names.SWAP, 4)
-    if old <= 1 or not has_flag(s.launch.version, names.SWAP):
+    if old <= 1 or not features.V0_ENGINE.holds_for(s.launch.version):
         return []
-    return s.move(names.SWAP, old, max(1, int(old // 4)), "pins less host memory")
+    return s.move(names.SWAP, old, max(1, int(old // 4)), "the V0 engine, if in use, pins less host memory")
 
 
 def fewer_compile_jobs(s: Situation) -> list[ProposedChange]:
