@@ -207,6 +207,8 @@ def test_the_place_gives_a_secret_away(words, tmp_path):
         *((name, PLAIN) for name in ("HF_TOKEN_READ", "OPENAI_API_KEY_2", "PGPASSWORD", "MYSQL_PWD", "GITHUB_PAT")),
         *((name, PLAIN) for name in ("SECRET_FOR_REDIS", "REDISCLI_AUTH", "WANDB_APIKEY_PROD", "NGC_KEY_OLD")),
         *((name, PLAIN) for name in ("VAULT_SECRET_ID", "HF_TOKEN_USER", "MYAPIKEY")),
+        *((name, PLAIN) for name in ("CACHE_PASS", "KV_CACHE_AUTH", "CACHE_TOKEN", "IMAGE_PW", "DBPASS", "DBPWD")),
+        ("OTEL_EXPORTER_OTLP_HEADERS", f"Authorization=Bearer%20{PLAIN},x-set=kv"),
         ("API_KEYS", f"first,{PLAIN}"),
         ("OTEL_EXPORTER_OTLP_HEADERS", f"x-team={PLAIN},x-set=kv"),
         ("HTTPS_PROXY", f"ops:{PLAIN}@proxy:3128"),

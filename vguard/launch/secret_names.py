@@ -21,9 +21,11 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _OWNER = "api|access|account|admin|app|auth|client|encryption|hf|license|master|private|secret|session|shared|signing"
 _CERTAIN_PAIR = re.compile(rf"(?:{_OWNER})(?:keys?|token)|connectionstring")
 _CERTAIN = re.compile(
-    rf"\w*(?:passw(?:or)?ds?|passphrase|secrets?|{_CERTAIN_PAIR.pattern})|pwd|credentials?|authorization|cookies?"
+    rf"\w*(?:passw(?:or)?ds?|passphrase|secrets?|{_CERTAIN_PAIR.pattern}|pwd)|credentials?|authorization|cookies?"
 )
-_POSSIBLE = re.compile(r"keys?|\w*token|pass|pw|psk|pat|auth|creds?|jwt|bearer|sig|signature|sas|dsn|webhook|headers?")
+_POSSIBLE = re.compile(
+    r"keys?|\w*token|(?:db|ssh)?pass|pw|psk|pat|auth|creds?|jwt|bearer|sig|signature|sas|dsn|webhook|headers?"
+)
 # After such a word the value only tells of a secret: HF_TOKEN_PATH, RAY_AUTH_MODE.
 _DESCRIBES = re.compile(
     r"(?:path|file|dir|sock|name|id|mode|method|type|config|error|budget|count|limit|size|length|timeout|state)s?"
@@ -31,9 +33,9 @@ _DESCRIBES = re.compile(
 )
 # What stands beside a secret in `credentials` or `headers`.
 _PLAIN_MEMBER = re.compile(r"\.(?:user|username|host|port|region|accept|user-agent)\Z", re.IGNORECASE)
-# Beside these, tokens and keys are a model's or a cache's: eos_token, num_key_value_heads, cache_key.
+# Beside these, tokens and keys are a model's: eos_token, num_key_value_heads.
 _OF_A_MODEL = re.compile(
-    r"bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video|audio|first|last|next|per|max|min|num|adapter|cache|sort"
+    r"bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video|audio|first|last|next|per|max|min|num|adapter"
 )
 _RANDOM_LENGTH = 16
 # Names such as MiniMaxM2ForCausalLM change case as often as a key does. A key holds none of these by chance.
@@ -63,11 +65,18 @@ def secrecy(name: str) -> Secrecy:
         before = words[max(0, at - 3) : at]
         if _CERTAIN.fullmatch(word) or _CERTAIN_PAIR.fullmatch("".join(before[-1:]) + word):
             found = Secrecy.CERTAIN
-        elif _POSSIBLE.fullmatch(word) and not any(map(_OF_A_MODEL.fullmatch, before)):
+        elif _POSSIBLE.fullmatch(word) and not _is_of_a_model(word, before):
             found = max(found, Secrecy.CERTAIN if word == "token" and at == len(words) - 1 else Secrecy.POSSIBLE)
         elif _DESCRIBES.fullmatch(word):
             found = Secrecy.NONE
     return found
+
+
+def _is_of_a_model(word: str, before: list[str]) -> bool:
+    is_key = word in ("key", "keys")
+    if is_key and ("cache" in before or "sort" in before):
+        return True
+    return (is_key or word.endswith("token")) and any(map(_OF_A_MODEL.fullmatch, before))
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -84,7 +84,7 @@ def with_parts(secret: str) -> Iterator[str]:
     yield secret
     yield re.sub(r"^(?:Bearer|Basic|Token) +", "", secret)
     yield from _within(secret)
-    for part in re.split(r"""[\s,;&=:/?@"']+""", secret):
+    for part in re.split(r"""[\s,;&=:/?@"']+|%20""", secret):
         if len(part) >= 12 and "." not in part and not re.fullmatch(r"[A-Za-z][a-z]*(?:[-_][A-Za-z][a-z]*)+", part):
             yield part
 
