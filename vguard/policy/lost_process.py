@@ -20,6 +20,7 @@ class LossVerdict(Enum):
     DEAD = "dead"
     SURVIVED = "survived"
     STILL_MOVING = "the probe may be in a long queue, so look again"
+    ASLEEP = "a sleeping engine misses no worker, so look again"
     UNKNOWN = "the probe was turned away"
 
 
@@ -28,13 +29,21 @@ def may_lose_engines(launch: Launch) -> bool:
     return is_fault_tolerant(launch) or bool(launch.switch("--enable-elastic-ep"))
 
 
+def is_likely_a_helper(uncollected_status: int | None, other_candidates: int) -> bool:
+    """Of a lost process that never showed its role. No probe could tell its loss from a long step.
+
+    A helper ends well, or its parent collects it. Releases that miss the loss of an engine leave it uncollected.
+    """
+    return uncollected_status == 0 or (uncollected_status is None and other_candidates > 0)
+
+
 def judge_loss(
     answers: Sequence[ProbeAnswer | None], before: Mapping[str, EngineSample], after: Mapping[str, EngineSample]
 ) -> LossVerdict:
     """`answers` has None for a probe that still waits. The counters are empty where they could not be read."""
     outcomes = {answer.outcome if answer else None for answer in answers}
     if outcomes <= {ProbeOutcome.SERVED, ProbeOutcome.ASLEEP}:
-        return LossVerdict.SURVIVED
+        return LossVerdict.ASLEEP if ProbeOutcome.ASLEEP in outcomes else LossVerdict.SURVIVED
     still = [sample for name, sample in after.items() if name in before and before[name].progress == sample.progress]
     if outcomes & {None, ProbeOutcome.FAILED}:
         if still or not (before and after):

@@ -10,9 +10,17 @@ from vguard.core.samples import EngineSample
 from vguard.engine.engine import Engine
 from vguard.engine.probes.metrics import scrape
 from vguard.engine.probes.token_probe import TokenProbe
+from vguard.engine.process.exits import uncollected_status
 from vguard.engine.process.vital import ProcessTraits, StartingProcesses, read_traits, vital_among
 from vguard.policy.events import Died
-from vguard.policy.lost_process import CONFIRM_AFTER, CONFIRM_AT_START_AFTER, LossVerdict, judge_loss, may_lose_engines
+from vguard.policy.lost_process import (
+    CONFIRM_AFTER,
+    CONFIRM_AT_START_AFTER,
+    LossVerdict,
+    is_likely_a_helper,
+    judge_loss,
+    may_lose_engines,
+)
 from vguard.watchers.base import WatchContext
 
 log = logging.getLogger(__name__)
@@ -49,18 +57,21 @@ async def watch_processes(watch: WatchContext) -> None:
         if not (lost := [process for process in vital if process.is_gone]):
             continue
         await asyncio.sleep(_SETTLE)
-        if await _is_fatal(engine, lost[0]):
-            await engine.tree.await_status()
-            watch.report(Died(f"{lost[0]} has ended, and vLLM generates nothing without it"))
-            return
         vital = [process for process in vital if process not in lost]
+        for process in lost:
+            if not process.shows_its_role and is_likely_a_helper(uncollected_status(process.pid), len(vital)):
+                log.debug(f"{process} has ended: it was a helper")
+            elif await _is_fatal(engine, process):
+                await engine.tree.await_status()
+                watch.report(Died(f"{process} has ended, and vLLM generates nothing without it"))
+                return
 
 
 async def _is_fatal(engine: Engine, lost: ProcessTraits) -> bool:
     verdict = await _probe(engine)
     if verdict is LossVerdict.UNKNOWN:
         log.warning(f"warning: {lost} has ended, but vguard's request is turned away, so the harm is unknown")
-    while verdict is LossVerdict.UNKNOWN:
+    while verdict in (LossVerdict.UNKNOWN, LossVerdict.ASLEEP):
         await asyncio.sleep(_ASK_AGAIN_AFTER)
         verdict = await _probe(engine)
     log.debug(f"{lost} has ended: {verdict.value}")

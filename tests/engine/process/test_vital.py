@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.support import wait_for
-from vguard.engine.process.vital import ProcessTraits, StartingProcesses, read_traits, vital_among
+from vguard.engine.process.vital import ProcessTraits, StartingProcesses, helpers_among, read_traits, vital_among
 
 SERVER = "/env/bin/python /env/bin/vllm serve m"
 SPAWNED = "/env/bin/python -c spawn_main --multiprocessing-fork"
@@ -29,16 +29,25 @@ VITAL, HELPER, MESSAGES = True, False, True
         [(VITAL, SERVER, SERVER, MESSAGES), (HELPER, SERVER, SERVER), (HELPER, "python sidecar.py", SERVER, MESSAGES)],
         [(VITAL, SPAWNED, SERVER), (HELPER, COMPILER, SPAWNED), (HELPER, COMPILER, COMPILER), (HELPER, "sh", "sh")],
         [(VITAL, SPAWNED, SERVER), (VITAL, "ray::RayWorkerWrapper", "raylet"), (HELPER, "ray::IDLE", "raylet")],
+        [(HELPER, SERVER, "sh", MESSAGES), (HELPER, SPAWNED, SERVER)],
     ],
-    ids=["titles", "spawned", "forked", "no thread names", "private Ray cluster"],
+    ids=["titles", "spawned", "forked", "no thread names", "private Ray cluster", "engines on other nodes"],
 )
 def test_engines_and_workers_are_told_from_helpers(tree):
-    rows = [(HELPER, SERVER, "", MESSAGES), (HELPER, TRACKER, SERVER), *tree]
+    has_names = [MESSAGES] if any(row[3:] for row in tree) else []
+    rows = [(HELPER, SERVER, "", *has_names), (HELPER, TRACKER, SERVER), *tree]
     processes = [
         ProcessTraits(pid, 0, tuple(words.split()), tuple(parent.split()), bool(messages))
         for pid, (_, words, parent, *messages) in enumerate(rows)
     ]
     assert sorted(process.pid for process in vital_among(processes)) == [pid for pid, row in enumerate(rows) if row[0]]
+
+
+@pytest.mark.parametrize(("has_names", "helpers"), [(True, [2]), (False, [])])
+def test_a_process_is_surely_a_helper_only_where_threads_have_names(has_names, helpers):
+    rows = [(SERVER, has_names), (ENGINE, False), ("python sidecar.py", False)]
+    processes = [ProcessTraits(pid, 0, tuple(words.split()), (), names) for pid, (words, names) in enumerate(rows)]
+    assert [process.pid for process in helpers_among(processes)] == helpers
 
 
 def test_a_process_is_gone_before_it_is_reaped():

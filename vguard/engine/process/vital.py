@@ -28,6 +28,10 @@ class ProcessTraits:
         return own if any(own.startswith(kind) and not parents.startswith(kind) for kind in ENGINE_TITLES) else None
 
     @property
+    def shows_its_role(self) -> bool:
+        return self.title is not None or self.has_message_thread
+
+    @property
     def is_from_multiprocessing(self) -> bool:
         """Spawned by it, or a fork of a Python program."""
         is_python = bool(self.words) and os.path.basename(self.words[0]).lower().startswith("python")
@@ -51,8 +55,15 @@ def vital_among(processes: Sequence[ProcessTraits]) -> list[ProcessTraits]:
     titled = [process for process in processes if process.title]
     if any(process.title and "EngineCore" in process.title for process in titled):
         return titled
-    children = [process for process in processes if process.is_from_multiprocessing]
-    return titled + ([child for child in children if child.has_message_thread] or children)
+    helpers = helpers_among(processes)
+    return titled + [process for process in processes if process.is_from_multiprocessing and process not in helpers]
+
+
+def helpers_among(processes: Sequence[ProcessTraits]) -> list[ProcessTraits]:
+    """Those that surely are no engine, worker or API server. None, if ZeroMQ's threads show in no process."""
+    if not any(process.has_message_thread for process in processes):
+        return []
+    return [process for process in processes if not process.shows_its_role]
 
 
 class StartingProcesses:
@@ -71,7 +82,7 @@ class StartingProcesses:
     def lost(self) -> ProcessTraits | None:
         """One that had shown itself vital, or that has failed without its parent noticing."""
         for process in self._candidates.values():
-            if process.is_gone and (process.title or process.has_message_thread or uncollected_status(process.pid)):
+            if process.is_gone and (process.shows_its_role or uncollected_status(process.pid)):
                 return process
         return None
 
