@@ -195,3 +195,22 @@ def test_none_is_restarted(cases):
     check_no_request_while_tokens_flow(cases)
     check_stdout_is_not_read(cases)
     check_a_long_download_shows_its_stage_and_is_no_hang(cases)
+
+
+def test_a_helper_that_ends_during_a_long_step_is_no_death(guard, standin):
+    standin.script({"plugin": "hangs", "helper": True})
+    running = guard.serve(options=("--log-level", "debug"))
+    running.wait_for_line("engines and workers:")
+    running.client.post("/freeze").raise_for_status()
+    standin.release()
+    assert "it was a helper" in running.wait_for_line("has ended")
+
+
+def test_a_stopped_helper_does_not_turn_a_long_wait_into_a_hang(guard, standin):
+    standin.script({"plugin": "hangs", "helper": "apart"})
+    running = guard.serve("--disable-log-stats", options=("--hang-timeout", "2"))
+    running.wait_until_serving()
+    os.kill(int((standin.home / "helper.pid").read_text()), signal.SIGSTOP)
+    running.client.post("/freeze").raise_for_status()
+    running.wait_until(lambda: running.said("vLLM is left alone") or running.said("cause:"), "a verdict")
+    assert not running.said("cause:")

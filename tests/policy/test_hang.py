@@ -46,7 +46,7 @@ class World:
         self.asleep = self.gpus_idle = self.queue_is_long = self.prefills = self.metrics_fail = False
         self.streams = True  # False for a pooling model, whose probe has no early status line
         self.flood = None  # where clients' text queues: "tokenize", "route" (the probe's own) or "both"
-        self.engine_spins = False
+        self.engine_spins = self.api_server_works = self.logs = False
         self.stopped = self.reply = self.loop = self.long_call = None
         self.asks, self.warnings, self.verdicts, self.pending = [], [], [], {}
         self.set(**state)
@@ -63,9 +63,11 @@ class World:
             self._work()
             self.judge.saw_host(self.now, self.stopped, self.gpus_idle)
             works = self.engine_spins or any(core.requests and not core.frozen for core in self.cores)
-            self.judge.saw_cpu(self.now, CpuUse(self.STEP, self.STEP * bool(self.flood), self.STEP * works))
-            if self.long_call:
-                self.judge.saw_long_call(self.now, self.long_call)
+            api_server = self.STEP * bool(self.flood or self.api_server_works)
+            self.judge.saw_cpu(self.now, CpuUse(self.STEP, api_server, self.STEP * works))
+            if self.logs:
+                self.judge.saw_output(self.now)
+            self.judge.saw_long_call(self.now, self.long_call)
             for action in self.judge.decide(self.now):
                 self._take(action)
             if self.answers:
@@ -260,12 +262,86 @@ def test_with_failing_metrics_an_engine_that_uses_the_cpu_may_only_have_a_long_q
     assert "a full queue looks like a hang" in world.judge.unseen
 
 
+@pytest.mark.parametrize("has_opened", [False, True])
+@pytest.mark.parametrize("timeout", [20, None])
+def test_an_api_server_whose_loop_is_taken_up_by_clients(timeout, has_opened):
+    """Old releases prepare images and videos in it, so that even /health waits for minutes."""
+    world = World(timeout, queue_is_long=has_opened, gpus_idle=True)
+    world.run(41 if timeout is None else 16)
+    assert world.judge.is_stalled == has_opened
+    world.set(answers=False, api_server_works=True)
+    assert world.run(300) is None
+    world.set(logs=True)
+    assert world.run(3000) is None
+    assert "API server is too busy" in world.judge.unseen
+    world.set(logs=False)
+    assert 325 <= world.run(1000) <= 335, "it spins"
+
+
+def test_output_does_not_save_an_api_server_that_neither_answers_nor_works():
+    assert World(20, answers=False, logs=True).run(100) <= 35
+
+
+def test_connections_that_a_busy_api_server_drops_say_nothing_of_the_engine():
+    world = World(20, gpus_idle=True)
+    world.run(60)
+    world.set(reply=FAILED, metrics_fail=True, api_server_works=True)
+    assert world.run(1000) is None
+    assert "API server is too busy" in world.judge.unseen
+    world.set(api_server_works=False)
+    assert 20 <= world.run(100) <= 30
+
+
+def test_a_timeout_of_health_generate_that_came_late_is_the_api_servers():
+    world = World(20, flood="both", loop=LOOP_SILENT)
+    for _ in range(20):
+        world.set(answers=False)
+        assert world.run(30) is None
+        world.set(answers=True)
+        assert world.run(World.STEP) is None
+
+
+def test_bursts_of_tokenizing_do_not_hide_a_frozen_pooling_model():
+    world = World(streams=False)
+    world.core.frozen = True
+    for second in range(400):
+        world.set(api_server_works=second % 60 < 3)
+        world.run(1)
+    assert world.verdicts
+
+
 def test_a_long_call_is_no_hang_while_it_lasts_up_to_an_hour():
     world = busy(20, long_call=1, gpus_idle=True)
+    for number in (2, 3):
+        world.core.frozen = True
+        assert world.run(3000) is None
+        world.core.frozen = False
+        world.run(10)
+        world.set(long_call=number)
     world.core.frozen = True
-    assert world.run(3000) is None
-    world.set(long_call=2)
     assert 3600 <= world.run(4000) <= 3650
+
+
+def test_text_that_imitates_long_calls_hides_a_hang_neither_silently_nor_for_ever():
+    world = busy(20)
+    world.core.frozen = True
+    for number in range(1, 60):
+        world.set(long_call=number)
+        assert world.run(60) is None
+        assert "the log shows" in world.judge.unseen
+    for number in range(60, 64):
+        world.set(long_call=number)
+        world.run(60)
+    assert world.verdicts
+
+
+def test_hangs_are_seen_again_after_a_long_call():
+    world = World(20, long_call=1)
+    world.run(60)
+    assert world.judge.unseen
+    world.set(long_call=None)
+    world.run(1)
+    assert world.judge.unseen is None
 
 
 @pytest.mark.parametrize("state", [{"long_call": None}, {"stopped": "EngineCore"}])
@@ -393,6 +469,17 @@ def test_idle_data_parallel_engines_are_asked_in_turn():
     world.cores[3].frozen = True
     assert world.run(60)
     assert world.verdicts[0].startswith("engine 3 ")
+
+
+def test_health_generate_finds_an_idle_data_parallel_engine_that_froze_while_another_works():
+    world = World(engines=3, loop=SERVED)
+    world.core.requests = 50
+    assert world.run(600) is None
+    world.set(loop=LOOP_SILENT)
+    assert world.run(1000) is None, "the busy engine has long steps"
+    world.cores[2].frozen = True
+    assert 330 <= world.run(1000) <= 420
+    assert world.verdicts[0].startswith("engine 2 ")
 
 
 def test_a_stopped_data_parallel_engine_that_shows_no_requests():

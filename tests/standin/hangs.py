@@ -10,6 +10,7 @@ start         what it does instead of serving, until `release()`: "downloads" or
 metrics       "slow" or "fails"
 tokenizer     until `release()`, requests wait for it at "/tokenize", or "everywhere"
 checkpoint    it comes up prepared for a checkpoint
+helper        a forked helper lives until `release()`. With "apart", only the server has a thread of ZeroMQ's
 second_port   a second rank, on the next port, loads until `release()`, and is then frozen
 
 `POST /freeze` freezes the engine without stopping its process. `POST /stop_profile` does so until `release()`.
@@ -20,8 +21,9 @@ import socketserver
 import threading
 import time
 import types
+from pathlib import Path
 
-from tests.standin.server import Request, say, sleep_for_ever
+from tests.standin.server import Request, fork, say, sleep_for_ever
 
 
 def setup(server):
@@ -44,6 +46,8 @@ def setup(server):
         busy_tokenizer(server, step["tokenizer"])
     if "checkpoint" in step:
         checkpoint(server)
+    if "helper" in step:
+        helper(server)
     if "second_port" in step:
         threading.Thread(target=second_rank, args=(server,), daemon=True).start()
     routes["POST", "/freeze"] = lambda request: request.reply(200, {"frozen": server.lock.acquire()})
@@ -88,6 +92,14 @@ def checkpoint(server):
     server.routes["POST", "/checkpoint/restore"] = lambda request: request.reply(
         200, state.update(state="running") or ""
     )
+
+
+def helper(server):
+    pid = fork(wait_for_release, server)
+    server.record("helper.pid", pid)
+    if server.step["helper"] == "apart":
+        Path("/proc/self/comm").write_text("ZMQbg/IO/0")
+    threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True).start()
 
 
 def second_rank(server):

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import httpx
+import psutil
 
 from vguard.aio import in_thread, to_next_beat
 from vguard.core.samples import CpuUse
@@ -15,6 +16,7 @@ from vguard.core.text import duration
 from vguard.engine.probes.metrics import scrape
 from vguard.engine.probes.token_probe import TokenProbe
 from vguard.engine.process import snapshot
+from vguard.engine.process.vital import ProcessTraits, helpers_among, read_traits, vital_among
 from vguard.policy.events import Died
 from vguard.policy.hang.judge import (
     CheckLoop,
@@ -82,6 +84,7 @@ class _HangWatcher:
         self._jobs: dict[str, asyncio.Task[None]] = {}
         self._stopped: str | None = None
         self._compiling = False
+        self._last_output = watch.engine.log.last_output
         self._said: set[str] = set()
         self._survival = SurvivalJudge()
         self._worked_after = NEVER
@@ -108,10 +111,12 @@ class _HangWatcher:
     def _turn(self) -> None:
         seen, now = self._watch.seen, self._clock()
         gpus_idle = gpus_are_idle(self._watch.gpus.gpus) and not self._compiling
+        last_output, self._last_output = self._last_output, self._engine.log.last_output
         for server in self._servers:
             server.judge.saw_host(now, self._stopped, gpus_idle)
-            if (call := self._engine.log.long_calls.under_way) is not None:
-                server.judge.saw_long_call(now, call)
+            server.judge.saw_long_call(now, self._engine.log.long_calls.under_way)
+            if self._last_output != last_output:
+                server.judge.saw_output(now)
             for action in server.judge.decide(now):
                 self._do(server, action)
         idle = [judge.idle_since for judge in self._judges if judge.idle_since is not None]
@@ -157,14 +162,20 @@ class _HangWatcher:
     async def _follow_processes(self) -> None:
         before: list[snapshot.ProcessSnapshot] = []
         looked_at: float | None = None  # of `before`, unless a turn has been left out since
+        known: list[psutil.Process] = []
+        traits: list[ProcessTraits] = []
         while True:
             # A full snapshot is costly, and tells nothing of use about an engine that works.
             is_stalled = any(judge.is_stalled for judge in self._judges)
             if self._stopped or self._compiling or is_stalled or self._engine.tree.any_stopped():
-                looks = await in_thread(partial(snapshot.look_at, self._engine.processes()))
-                self._stopped, self._compiling = snapshot.stopped_process(looks), snapshot.is_compiling(before, looks)
+                if (processes := self._engine.processes()) != known:
+                    known, traits = processes, await in_thread(partial(read_traits, processes))
+                engines, helpers = ({one.pid for one in among(traits)} for among in (vital_among, helpers_among))
+                looks = await in_thread(partial(snapshot.look_at, processes))
+                self._stopped = snapshot.stopped_process([look for look in looks if look.pid not in helpers])
+                self._compiling = snapshot.is_compiling(before, looks)
                 if looked_at is not None:
-                    self._tell_cpu_use(snapshot.cpu_use(before, looks, self._clock() - looked_at))
+                    self._tell_cpu_use(snapshot.cpu_use(before, looks, self._clock() - looked_at, engines))
                 before, looked_at = looks, self._clock()
             else:
                 looked_at = None

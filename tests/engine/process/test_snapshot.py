@@ -64,6 +64,17 @@ def test_a_stopped_process(child):
     assert line.startswith(f"{name}: stopped, CPU time ")
 
 
+@pytest.mark.parametrize("name", ["python", "vllm-rs"])
+def test_the_api_servers_work_counts_behind_a_wrapper(name):
+    looks = [
+        snapshot.ProcessSnapshot((pid, pid), name, role, "running", seconds)
+        for pid, (name, role, seconds) in enumerate(
+            [("python", "engine", 0), (name, "other", 1), ("VLLM::EngineCore", "engine", 2), ("nvcc", "compiler", 4)]
+        )
+    ]
+    assert snapshot.cpu_use([], looks, 4, engines={2}).api_server == 1
+
+
 def test_a_process_that_is_gone(child):
     child.kill()
     child.wait()

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -101,13 +101,20 @@ def is_compiling(before: Sequence[ProcessSnapshot], now: Sequence[ProcessSnapsho
     )
 
 
-def cpu_use(before: Sequence[ProcessSnapshot], now: Sequence[ProcessSnapshot], over: float) -> CpuUse:
-    """The API server is vLLM's oldest process, or those with that title. It may hold the engine too."""
+def cpu_use(
+    before: Sequence[ProcessSnapshot], now: Sequence[ProcessSnapshot], over: float, engines: Collection[int]
+) -> CpuUse:
+    """The API server is vLLM's oldest process, or those with that title. It may hold the engine too.
+
+    Behind a wrapper it is neither. So where the pids of the `engines` are known, the others' work counts as its own.
+    """
     spent = {look.key: look.cpu_seconds for look in before}
     used = {look: look.cpu_seconds - spent.get(look.key, 0.0) for look in now}
     oldest = min((look for look in now if look.role == "engine"), key=lambda look: look.key[::-1], default=None)
     api_servers = {look for look in now if look is oldest or "APIServer" in look.name}
     engine = [seconds for look, seconds in used.items() if look not in api_servers] or list(used.values())
+    if engines:
+        api_servers |= {look for look in now if look.role in ("engine", "other") and look.pid not in engines}
     return CpuUse(over, sum(used[look] for look in api_servers), sum(engine))
 
 

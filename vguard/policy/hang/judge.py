@@ -21,7 +21,7 @@ from vguard.policy.hang.signs import (
     CpuSigns,
     EngineProgress,
     HostSigns,
-    LongCall,
+    LongCallSigns,
     LoopChecks,
     LoopFailure,
     OwnProbes,
@@ -32,8 +32,8 @@ from vguard.policy.hang.timeouts import HangTimeouts
 
 _LONGEST_RETRY = 300.0
 _WARN_AGAIN_AFTER = 600.0
-_LONGEST_CALL = 3600.0  # it may hang too, or its end may not be logged
 _API_SERVER_IS_BUSY = "the API server is too busy to pass on vguard's one-token request"
+_LONG_CALL = "the log shows a profile being written or a weight update, which may take up to an hour"
 _NO_METRICS = "without engine metrics, a full queue looks like a hang"
 
 
@@ -92,8 +92,8 @@ class ProbePath(Enum):
 
     SENT = "it was sent"
     TOKENIZER_ASKED = "a request to /tokenize was sent after it"
-    PAST_TOKENIZER = "that was answered. Older releases have one more tokenizer for each route"
-    DELIVERED = "vLLM has opened its stream, or answered it"
+    PAST_TOKENIZER = "that was answered, or the probe failed. Older releases have one more tokenizer for each route"
+    DELIVERED = "vLLM has opened its stream, or its API server has had nothing left to do"
 
 
 @dataclass
@@ -137,7 +137,7 @@ class HangJudge:
         self._engines = {"": EngineProgress(now, now)}
         self._scrapes, self._probes, self._host = Scrapes(), OwnProbes(), HostSigns()
         self._loop = LoopChecks(due=now + timeouts.quiet)
-        self._long_call = LongCall(0, NEVER)
+        self._long_call = LongCallSigns()
 
     @property
     def is_stalled(self) -> bool:
@@ -157,12 +157,19 @@ class HangJudge:
         if self._stall:
             self._stall.cpu.update(now, use)
 
-    def saw_long_call(self, now: float, number: int) -> None:
-        """The log shows that the operator's call with this serial number is under way, which holds up all else."""
-        if number != self._long_call.number:
-            self._long_call = LongCall(number, now)
-        if not self._host.stopped and now - self._long_call.began < _LONGEST_CALL:
+    def saw_long_call(self, now: float, number: int | None) -> None:
+        """`number` is that of the operator's call which the log shows to be under way. It holds up all else."""
+        if number is not None and self._long_call.excuses(now, number) and not self._host.stopped:
             self._start_afresh(now)
+            if now - self._long_call.began >= self._timeouts.plain:
+                self.unseen = self.unseen or _LONG_CALL
+        elif self.unseen == _LONG_CALL:
+            self.unseen = None
+
+    def saw_output(self, now: float) -> None:
+        """An API server that uses the CPU while the log grows is working through its clients, not spinning."""
+        if self._stall and self._stall.cpu.api_server_is_busy and self._scrapes.pending:
+            self._scrapes.silent_since = now
 
     def server_answered(self, now: float) -> None:
         """`/metrics` is slow, but `/health` was answered meanwhile."""
@@ -171,7 +178,7 @@ class HangJudge:
     def scraped(self, now: float, samples: Mapping[str, EngineSample] | None) -> None:
         """`samples` is None if the request failed, and empty if the server has no engine metrics."""
         scrapes = self._scrapes
-        scrapes.pending, scrapes.silent_since = False, None
+        scrapes.pending, scrapes.silent_since, scrapes.ended_at = False, None, scrapes.asked_at
         scrapes.has_metrics, scrapes.failed = bool(samples), samples is None
         if not samples:
             if samples is not None:
@@ -202,7 +209,7 @@ class HangJudge:
         if last is not None and (moved or (last.asleep and not sample.asleep)):
             self._wakefulness = Wakefulness.AWAKE
         if last is not None and moved:
-            engine.quiet_since = now
+            engine.quiet_since, self._long_call.has_lived = now, True
             if self.unseen in (_API_SERVER_IS_BUSY, _NO_METRICS):
                 self.unseen = None
             if self._stall and self._stall.engine == name:
@@ -240,6 +247,7 @@ class HangJudge:
 
     def _probe_served(self, now: float) -> None:
         self.unseen, self._probes.any_served, self._loop.failure = None, True, None
+        self._long_call.has_lived = True
         if len(self._engines) == 1:
             self.worked_after = self._probes.sent_at
         if self._stall is None:
@@ -252,11 +260,15 @@ class HangJudge:
         else:
             engine.quiet_since, self._stall = now, None
 
+    def _requests_wait(self, stall: _Stall) -> bool:
+        return self._scrapes.has_metrics and self._engines[stall.engine].has_requests
+
     def _probe_failed(self, stall: _Stall, answer: ProbeAnswer, now: float) -> None:
-        requests_wait = self._scrapes.has_metrics and self._engines[stall.engine].has_requests
         used_to_work = self._probes.any_served and answer.outcome is ProbeOutcome.FAILED
-        if answer.outcome is not ProbeOutcome.REFUSED and (requests_wait or used_to_work):
-            stall.detail, stall.retry_at, stall.path = answer.detail, now + self._timeouts.quiet, ProbePath.DELIVERED
+        if answer.outcome is not ProbeOutcome.REFUSED and (self._requests_wait(stall) or used_to_work):
+            stall.detail, stall.retry_at = answer.detail, now + self._timeouts.quiet
+            if stall.path is not ProbePath.DELIVERED:  # an API server with too many clients drops some by itself
+                stall.path = ProbePath.PAST_TOKENIZER
         else:
             self.unseen = answer.detail
             stall.enter(StallState.TURNED_AWAY, now)
@@ -267,17 +279,20 @@ class HangJudge:
         """`answer` is None if the server cannot tell."""
         loop = self._loop
         asked_at, loop.pending_since = loop.pending_since, None
-        if answer is not None and answer.outcome is ProbeOutcome.FAILED and asked_at is not None:
+        # vLLM times the check in the API server's loop. If that is slow, the check fails whatever the engine does.
+        is_punctual = time_since(asked_at, now) <= 2 * self._timeouts.scrape_timeout
+        if answer is not None and answer.outcome is ProbeOutcome.FAILED and asked_at is not None and is_punctual:
             loop.failure = LoopFailure(loop.failure.first if loop.failure else asked_at, now, answer.detail)
             # Check again at once: a turn of the loop between two checks would go unseen.
             loop.due = asked_at + self._timeouts.scrape_interval
             return
         loop.failure, loop.due = None, now + self._timeouts.quiet
+        self._long_call.has_lived |= answer is not None and answer.outcome is ProbeOutcome.SERVED
         if answer is not None and answer.outcome is ProbeOutcome.ASLEEP:
             self._fell_asleep(now)
 
     def _fell_asleep(self, now: float) -> None:
-        self._wakefulness = Wakefulness.ASLEEP
+        self._wakefulness, self._long_call.has_lived = Wakefulness.ASLEEP, True
         self._start_afresh(now)
 
     def _start_afresh(self, now: float) -> None:
@@ -307,6 +322,11 @@ class HangJudge:
         scrapes, timeout = self._scrapes, min(self._timeouts.scrape_timeout, 1.0 if self._host.stopped else math.inf)
         return scrapes.has_metrics and not (scrapes.pending and now - scrapes.asked_at > timeout)
 
+    @property
+    def _is_in_trouble(self) -> bool:
+        """These two concern an engine itself, wherever the probe may be."""
+        return bool(self._host.stopped or self._loop.failure)
+
     def _suspects(self, now: float) -> list[str]:
         """The engines worth a probe, the likeliest first."""
         engines, stopped = self._engines, self._host.stopped
@@ -315,14 +335,14 @@ class HangJudge:
         suspects = []
         for name, engine in engines.items():
             # With data parallelism, an engine that has no requests while others work is idle, not hung.
-            due = name in quiet and (engine.has_requests or len(quiet) == len(engines) or stopped)
+            due = name in quiet and (engine.has_requests or len(quiet) == len(engines) or self._is_in_trouble)
             if due or (stopped and engine.probed_at < stopped.since and known_until > engine.quiet_since):
                 suspects.append(name)
         return sorted(suspects, key=lambda name: (not engines[name].has_requests, engines[name].probed_at))
 
     def _probe_if_due(self, now: float) -> list[HangAction]:
         stall = self._stall
-        if stall and not self._host.stopped and not self._engines[stall.engine].has_requests:
+        if stall and not self._is_in_trouble and not self._engines[stall.engine].has_requests:
             others = (engine for name, engine in self._engines.items() if name != stall.engine)
             if any(engine.quiet_since > stall.began for engine in others):  # so this one is merely idle
                 stall = self._stall = None
@@ -343,11 +363,12 @@ class HangJudge:
         """Tell from the signs whether the probe waits in the API server or for the engine."""
         if stall.state is StallState.TURNED_AWAY:
             return []
-        no_backlog = stall.cpu.api_server_idle_since is not None or self._engines[stall.engine].has_requests
-        has_arrived = stall.path is ProbePath.DELIVERED or (stall.path is ProbePath.PAST_TOKENIZER and no_backlog)
-        # These two concern the engine itself, wherever the probe may be.
-        is_in_trouble = self._host.stopped or self._loop.failure
-        stall.enter(StallState.AT_ENGINE if has_arrived or is_in_trouble else StallState.IN_API_SERVER, now)
+        no_backlog = time_since(stall.cpu.api_server_idle_since, now) >= self._timeouts.scrape_interval
+        if stall.path is ProbePath.PAST_TOKENIZER and no_backlog:
+            stall.path = ProbePath.DELIVERED  # for good: what clients send later queues behind it
+        has_work = stall.path is ProbePath.PAST_TOKENIZER and self._requests_wait(stall)
+        has_arrived = stall.path is ProbePath.DELIVERED or has_work or self._is_in_trouble
+        stall.enter(StallState.AT_ENGINE if has_arrived else StallState.IN_API_SERVER, now)
         if stall.state is StallState.AT_ENGINE and self.unseen == _API_SERVER_IS_BUSY:
             self.unseen = None
         if stall.path is ProbePath.SENT and now - self._probes.sent_at >= self._timeouts.scrape_interval:
@@ -357,7 +378,9 @@ class HangJudge:
 
     def _check_loop_if_due(self, now: float) -> list[HangAction]:
         stalled = self._stall is not None and now - self._stall.began >= self._timeouts.scrape_interval
-        if self._scrapes.has_metrics and not stalled:
+        # It asks every data-parallel engine, also one that shows no requests because it froze before it counted them.
+        last = [engine.quiet_since for engine in self._engines.values()]
+        if self._scrapes.has_metrics and not stalled and max(last) - min(last) < self._timeouts.quiet:
             self._loop.failure = None
         elif self._loop.pending_since is None and now >= self._loop.due:
             self._loop.pending_since = now
@@ -385,7 +408,8 @@ class HangJudge:
         waited, asleep = now - stall.since, self._wakefulness is Wakefulness.ASLEEP
         if waited < self._timeouts.plain or asleep or stall.state is StallState.TURNED_AWAY:
             return []
-        if stall.state is StallState.IN_API_SERVER:
+        is_swamped = stall.cpu.api_server_is_busy and now - self._scrapes.asked_at >= self._timeouts.plain
+        if stall.state is StallState.IN_API_SERVER or is_swamped:
             self.unseen = _API_SERVER_IS_BUSY
             return []
         if self._scrapes.has_metrics or self._loop.failure or self._host.stopped:
@@ -409,9 +433,9 @@ class HangJudge:
 
         if host.stopped and lasted(host.stopped.since, now, timeouts.stopped):
             return f"{stall.detail}, and {host.stopped.name} is stopped"
-        if lasted(host.gpus_idle_since, now, timeouts.idle_gpus):
+        # Up to the last scrape, not up to now: the API server must have been able to pass on an answer.
+        if lasted(host.gpus_idle_since, scrapes.ended_at, timeouts.idle_gpus):
             return f"{stall.detail}, and the GPUs are idle"
-        # Up to the last scrape, not up to now: the counters must have been seen to stand still for the whole time.
         if scrapes.has_metrics and lasted(since, scrapes.sampled_at, timeouts.plain):
             return stall.detail
         if scrapes.failed and lasted(now - stall.cpu.engine_still_for, now, timeouts.plain):
@@ -425,7 +449,10 @@ class HangJudge:
         timeouts, asleep = self._timeouts, self._wakefulness is Wakefulness.ASLEEP
         silent = min(time_since(self._scrapes.silent_since, now), now - stall.began)
         gpus_idle = time_since(self._host.gpus_idle_since, now) >= timeouts.idle_gpus
-        if silent >= (timeouts.waking if asleep else timeouts.idle_gpus if gpus_idle else timeouts.plain):
+        # A loop that uses the CPU may be taken up by clients' images or templates, so it is given the longest time.
+        unoccupied = min(silent, now - stall.cpu.api_server_busy_at)
+        limit = timeouts.idle_gpus if gpus_idle else timeouts.plain
+        if silent >= timeouts.waking or (unoccupied >= limit and not asleep):
             return "the server answers nothing, not even /health"
         idle = time_since(stall.cpu.api_server_idle_since, now)
         if stall.path is ProbePath.TOKENIZER_ASKED and idle >= timeouts.waking:

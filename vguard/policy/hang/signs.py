@@ -16,6 +16,7 @@ _LEAST_MODEL_BYTES = 256 * 2**20
 _BUSY_API_SERVER = 0.25
 _STILL_ENGINE = 0.01
 _CPU_TIME_ERROR = 0.03  # seconds: the kernel counts in ticks
+_LONGEST_CALL = 3600.0  # it may hang too, or its end may not be logged
 
 
 def time_since(start: float | None, now: float) -> float:
@@ -51,6 +52,7 @@ class Scrapes:
     pending: bool = False
     asked_at: float = NEVER  # the latest request
     silent_since: float | None = None  # the server has answered neither that request nor `/health`
+    ended_at: float = NEVER  # the latest request that has ended, in any way
     sampled_at: float = NEVER  # the latest request that brought engine metrics
     has_metrics: bool = False  # the latest answer did
     failed: bool = False  # the latest answer was an error, as opposed to a page without engine metrics
@@ -79,12 +81,17 @@ class CpuSigns:
     """Measured only while a probe waits."""
 
     api_server_idle_since: float | None = None  # None while it is busy, or has not been measured
+    api_server_busy_at: float = NEVER
     engine_still_for: float = 0.0
     _engine_used: float = 0.0  # in that time
 
+    @property
+    def api_server_is_busy(self) -> bool:
+        return self.api_server_idle_since is None and self.api_server_busy_at > NEVER
+
     def update(self, now: float, use: CpuUse) -> None:
         if use.api_server > _BUSY_API_SERVER * use.over:
-            self.api_server_idle_since = None
+            self.api_server_idle_since, self.api_server_busy_at = None, now
         elif self.api_server_idle_since is None:
             self.api_server_idle_since = now
         self.engine_still_for += use.over
@@ -93,9 +100,19 @@ class CpuSigns:
             self.engine_still_for = self._engine_used = 0.0
 
 
-class LongCall(NamedTuple):
-    number: int
-    began: float
+@dataclass
+class LongCallSigns:
+    """What the log shows of the operator's calls. A client's text can imitate them."""
+
+    number: int = 0
+    began: float = NEVER  # the first call since the engine last showed life
+    has_lived: bool = True  # since `began`
+
+    def excuses(self, now: float, number: int) -> bool:
+        if number != self.number and self.has_lived:
+            self.began, self.has_lived = now, False
+        self.number = number
+        return now - self.began < _LONGEST_CALL
 
 
 class LoopFailure(NamedTuple):
