@@ -63,10 +63,10 @@ def changed_routes(before, after):
 
 
 def metrics(before, after):
-    used = {re.sub("_(total|count)$", "", name) for name in _strings(metric_names)}
+    used = {re.sub("(_total|_count)+$", "", name) for name in _strings(metric_names)}
     yield from (f"added vllm:{name}" for name in sorted(after.metrics - before.metrics))
     for name in sorted(before.metrics - after.metrics):
-        yield f"removed vllm:{name}" + (": vguard reads it" if name in used or f"{name}_total" in used else "")
+        yield f"removed vllm:{name}" + (": vguard reads it" if name in used else "")
 
 
 def named_facts():

@@ -49,7 +49,8 @@ class Source:
 
     @cached_property
     def metrics(self):
-        return {metric for text in self.files.values() for metric in _METRIC.findall(text)}
+        """Without `_total`, which a counter has whether it is declared with it or not."""
+        return {metric.removesuffix("_total") for text in self.files.values() for metric in _METRIC.findall(text)}
 
     @cached_property
     def defaults(self):

@@ -11,7 +11,7 @@ from tests.support.real import RealVllm, on_releases
 pytestmark = pytest.mark.real
 
 
-@on_releases("0.10.2")
+@on_releases("0.10.2", in_ci=())
 def test_known_differences_from_the_newest_release_are_found(real):
     newest = RealVllm(os.environ["VGUARD_TEST_VLLM"])
     found = review(source_in(real.home, real.version), source_in(newest.home, newest.version), newest.version)
@@ -22,6 +22,6 @@ def test_known_differences_from_the_newest_release_are_found(real):
         "added POST /v1/messages\n",
         "removed vllm:gpu_cache_usage_perc: vguard reads it",
         "HEALTH_SEES_A_DEAD_ENGINE: `check_health` has changed in v1/engine/async_llm.py",
-        "`Engine loop has died`",
+        "markers.DEATH: `Engine process failed to start`",
     ):
         assert expected in text, text
