@@ -1,7 +1,7 @@
 """Run by vLLM's interpreter: imports vLLM once, then forks its real command line for each request on stdin.
 
-A request is a JSON line: `argv`, `env`, `log`, and `shm` for a /dev/shm of that size. The child's pid goes to the
-file `log`.pid, and its exit status to `log`.status.
+Its arguments name further modules to import. A request is a JSON line: `argv`, `env`, `log`, and `shm`
+for a /dev/shm of that size. The child's pid goes to the file `log`.pid, and its exit status to `log`.status.
 """
 
 import ctypes
@@ -29,8 +29,8 @@ def enter(request):
 
 
 if __name__ == "__main__":
-    for module in ("entrypoints.cli.main", "entrypoints.cli.serve", "v1.worker.cpu_worker"):
-        importlib.import_module(f"vllm.{module}")
+    for module in ("vllm.entrypoints.cli.main", "vllm.entrypoints.cli.serve", *sys.argv[1:]):
+        importlib.import_module(module)
     for request in map(json.loads, sys.stdin):
         if not (pid := os.fork()):
             enter(request)
