@@ -3,12 +3,12 @@ import re
 import pytest
 
 from vguard.core.version import Version, parse_version
-from vguard.releases import features
+from vguard.releases import api_defaults, features
 from vguard.releases.features import Feature
 from vguard.releases.known import NEWEST, OLDEST, at_least, installed_release, is_known, next_minor, treated_as
 from vguard.releases.table import has_flag, is_safe_to_add
 
-FACTS = {name: fact for name, fact in vars(features).items() if isinstance(fact, Feature)}
+FACTS = {name: fact for name, fact in (vars(features) | vars(api_defaults)).items() if isinstance(fact, Feature)}
 LATER_PATCH = Version(NEWEST.major, NEWEST.minor, NEWEST.patch + 1)
 
 

@@ -27,6 +27,7 @@ def as_run(given, address):
         (launch("--port", "0"), "act", "port 0"),
         (launch("--data-parallel-multi-port-external-lb"), "act", "several ports"),
         (launch(VLLM_USE_RUST_FRONTEND="1"), "act", "Rust"),
+        (launch(version="0.36.0", VLLM_USE_RUST_FRONTEND="auto"), "act", "set it to 0"),
         (read_command(["bash", "-c", "./start.sh"], {}, None), "act", "cannot be seen"),
     ],
 )

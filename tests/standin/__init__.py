@@ -3,6 +3,8 @@
 Like vLLM it is an API server, an engine and, with `-tp`, workers that map files in /dev/shm. The server exits with
 status 0 when the engine dies; the engine outlives a killed server; `/health` says 200 while the engine is frozen;
 SIGTERM to the server alone waits for ever for an open stream; a socket file left behind blocks the start.
+As 0.8 and 0.9, it never notices that its engine has died: `/health` stays 200 and requests wait. As 0.8, the same goes
+for a worker.
 
 `standin.script(first, second, ...)` says what each start does; the last entry repeats. All keys are optional:
 

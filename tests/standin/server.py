@@ -49,8 +49,10 @@ def sleep_for_ever():
 
 
 class Server:
-    def __init__(self, home, words):
+    def __init__(self, home, version, words):
         self.home, self.words = Path(home), words
+        self.notices_engine_death = not version.startswith(("0.8.", "0.9."))
+        self.notices_worker_death = not version.startswith("0.8.")
         self.lock = threading.Lock()  # one step of the engine at a time
         self.ending = threading.Lock()
         self.dead = False
@@ -126,7 +128,8 @@ class Server:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: threading.Thread(target=self.shut_down).start())
         signal.signal(signal.SIGUSR2, lambda *_: self.end(json.loads(self.read("ending.json"))))
-        threading.Thread(target=self.watch_engine, daemon=True).start()
+        if self.notices_engine_death:
+            threading.Thread(target=self.watch_engine, daemon=True).start()
         say([f"INFO {STAMP} [api_server.py:1] Starting vLLM API server 0", "INFO:     Application startup complete."])
         listener.server_activate()
         listener.serve_forever()
@@ -147,15 +150,19 @@ class Server:
         daemons = [self.leave_daemon(link)] if self.step.get("daemon") else []
         link.send(json.dumps(workers + daemons).encode())
 
+        worker_is_lost = threading.Event()
+
         def watch_workers():
             os.wait()
+            if not self.notices_worker_death:
+                return worker_is_lost.set()
             say([f"ERROR {STAMP} [multiproc_executor.py:1] Worker proc VllmWorker-0 died unexpectedly, shutting down."])
             os._exit(1)
 
         if workers:
             threading.Thread(target=watch_workers, daemon=True).start()
         with contextlib.suppress(OSError):
-            while token := link.recv(1):
+            while (token := link.recv(1)) and not worker_is_lost.is_set():
                 link.send(token)
         sleep_for_ever()
 
@@ -245,6 +252,8 @@ class Server:
             if not self.dead and self.engine_link.send(b"t") and self.engine_link.recv(1):
                 self.tokens += 1
                 return True
+        if not (self.dead or self.notices_engine_death):
+            sleep_for_ever()
         return False
 
     def health(self, request):
@@ -331,7 +340,7 @@ class Request(BaseHTTPRequestHandler):
 
 def main(home, version, words):
     if words[:1] == ["serve"] and not {"--help", "-h"} & set(words):
-        Server(home, words[1:]).run()
+        Server(home, version, words[1:]).run()
     elif words == ["--version"]:
         print(version)
     else:

@@ -196,6 +196,10 @@ def ray_timeouts(launch: Launch) -> dict[str, int | None]:
     return {name: launch.integer(name) if launch.get(name) is not None else value for name, value in unset.items()}
 
 
+STEP_TIMEOUT = 300  # VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS in envs.py
+READY_TIMEOUT = 600  # VLLM_ENGINE_READY_TIMEOUT_S in envs.py
+
+
 def step_timeout(launch: Launch) -> float:
     """How long vLLM, or Ray for it, waits for one step. Where there is no limit, the later default of 300 s."""
     has_variable = features.STEP_TIMEOUT_VARIABLE.holds_for(launch.version)
@@ -203,7 +207,7 @@ def step_timeout(launch: Launch) -> float:
     # With no count of GPUs, an old release that was not told its executor may yet pick Ray.
     if uses_compiled_graph(launch, None) or (backend(launch, None) is None and launch.get(RAY_GET_TIMEOUT)):
         seconds = ray_timeouts(launch)[RAY_GET_TIMEOUT]
-    return float(seconds if seconds and seconds > 0 else 300)
+    return float(seconds if seconds and seconds > 0 else STEP_TIMEOUT)
 
 
 def local_engines(launch: Launch) -> int:

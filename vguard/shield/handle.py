@@ -55,7 +55,6 @@ def crash_for_requests(diagnosis: Diagnosis, incident_id: str) -> EngineCrash | 
 
 class ShieldHandle:
     def __init__(self, settings: Settings) -> None:
-        self.first_lead: str | None = None  # the incident at which one suspect was first alone in the engine
         self._settings = settings
         self._epoch_offset = time.time() - time.monotonic()
         self._untried = settings.shield
@@ -161,7 +160,6 @@ class ShieldHandle:
         crash = crash_for_requests(diagnosis, incident_id)
         blame = await self._shield.crashed(crash) if self._shield and crash else None
         if blame:
-            self.first_lead = incident_id if blame.is_first_lead else None
             log.warning(f"shield: {blame.detail}")
         return blame
 

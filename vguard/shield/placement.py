@@ -6,7 +6,7 @@ from typing import Any
 
 from vguard.core.launch import Change, Endpoint, Launch, Value
 from vguard.launch.edit import can_change
-from vguard.releases import api_defaults, features, routes
+from vguard.releases import api_defaults, defaults, features, routes
 from vguard.shield.capacity import within_memory
 from vguard.shield.config import CorsConfig, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig
 
@@ -33,8 +33,9 @@ def why_not(launch: Launch, public: Endpoint, mode: str) -> str | None:
         return "it speaks HTTP, and this server gRPC"
     if launch.get("--data-parallel-multi-port-external-lb"):
         return "this launch serves on several ports"
-    if launch.env.get("VLLM_USE_RUST_FRONTEND", "0").strip().lower() not in ("", "0", "false"):
-        return "the key check and the errors of vLLM's Rust front end are not known"
+    if (rust := defaults.rust_frontend(launch)) is not False:
+        unknown = "the key check and the errors of vLLM's Rust front end are not known"
+        return unknown if rust else f"{unknown}, and VLLM_USE_RUST_FRONTEND=auto may pick it (set it to 0)"
     if not public.uds and public.port == 0:
         return "port 0 names no port to own"
     if launch.get("--ssl-keyfile") and not launch.get("--ssl-certfile"):

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from vguard.core.documents import SCHEMA, Document, plain
 from vguard.core.history import History
-from vguard.core.status import PublicState
+from vguard.core.status import PublicState, Quarantined
 from vguard.store import codec, control, files, lock, paths
 
 
@@ -57,6 +57,8 @@ class StatusSummary:
     gpus: tuple[GpuLine, ...] = ()
     hangs_unseen: str | None = None
     shield: dict[str, int] | None = None
+    isolating: int = 0
+    quarantine: tuple[Quarantined, ...] = ()
 
 
 @dataclass(frozen=True)

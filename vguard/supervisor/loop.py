@@ -9,7 +9,6 @@ import os
 import signal
 import time
 from collections import deque
-from dataclasses import replace
 from functools import partial
 
 from vguard.aio import BackgroundJobs, in_thread, to_next_beat
@@ -220,8 +219,7 @@ class Supervisor:
         attempt.watch(self._ray_files)
 
     async def _diagnose(self, attempt: Attempt, death: events.Died, kill: bool) -> None:
-        diagnosed = await self._postmortem.diagnose(attempt, death, kill=kill)
-        self.post(replace(diagnosed, has_suspect=self._shield.first_lead == diagnosed.incident_id))
+        self.post(await self._postmortem.diagnose(attempt, death, kill=kill))
         if kill:
             await self._clear(attempt, 0)
 

@@ -82,7 +82,8 @@ class Postmortem:
             for earlier in blame.incident_ids:
                 self._journal.add_detail(earlier, blame.detail)
         self._unrecorded[incident_id] = _UnrecordedIncident(at, host.gpus, details)
-        return Diagnosed(incident_id, diagnosis, context, blame.incident_ids if blame else (), attempt.from_standby)
+        blamed, has_suspect = (blame.incident_ids, blame.is_first_lead) if blame else ((), False)
+        return Diagnosed(incident_id, diagnosis, context, blamed, attempt.from_standby, has_suspect)
 
     def record(self, record: RecordIncident) -> None:
         incident = self._unrecorded.pop(record.incident_id)

@@ -1,7 +1,6 @@
 """The status of an instance, to be read at a glance."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -10,24 +9,15 @@ from vguard.cli.output import local_time, table
 from vguard.core.launch import show_value
 from vguard.core.status import Quarantined
 from vguard.core.text import duration, printable, size
-from vguard.store import codec
 from vguard.store.discovery import GpuLine, Instance, StatusSummary
 
 _BAR = 20
 _INCIDENTS = 5
 
 
-@dataclass(frozen=True)
-class _Suspicion:
-    """The shield's part of the status document, with its types checked."""
-
-    isolating: int = 0
-    quarantine: tuple[Quarantined, ...] = ()
-
-
 def status_text(instance: Instance, now: float) -> str:
     """With colour codes, which click drops unless they are wanted."""
-    status, suspicion = instance.summary, _suspicion(instance)
+    status = instance.summary
     sections = {
         "Why": [printable(status.reason)] if status.reason else [],
         "vLLM": _vllm(status, instance.running),
@@ -36,8 +26,8 @@ def status_text(instance: Instance, now: float) -> str:
         "Degraded": _changes(status.degraded),
         "Corrected": _changes(status.fixes),
         "GPUs": table([_gpu(gpu) for gpu in status.gpus]) if instance.running else [],
-        "Shield": _shield(status, suspicion.isolating),
-        "Refused": _quarantine(suspicion.quarantine, now),
+        "Shield": _shield(status, status.isolating if instance.running else 0),
+        "Refused": _quarantine(status.quarantine if instance.running else (), now),
         "Hangs": [f"cannot be seen: {printable(status.hangs_unseen)}"] if status.hangs_unseen else [],
         "Incidents": _incidents(status, now),
         "State": [printable(str(instance.folder))],
@@ -84,13 +74,6 @@ def _restarts(status: StatusSummary) -> str:
     causes = ", ".join(f"{count} {cause}" for cause, count in status.restarts_by_cause.items() if count)
     down = f", down {duration(status.outage_seconds)} in all" if status.outage_seconds else ""
     return printable(f"{status.restarts}{f' ({causes})' if causes else ''}{down}")
-
-
-def _suspicion(instance: Instance) -> _Suspicion:
-    try:
-        return codec.build(_Suspicion, instance.document if instance.running else {})
-    except codec.UnreadableFile:
-        return _Suspicion()
 
 
 def _shield(status: StatusSummary, isolating: int) -> list[str]:

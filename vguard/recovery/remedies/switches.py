@@ -7,7 +7,6 @@ from vguard.recovery.situation import ProposedChange, Situation
 from vguard.releases import defaults, features
 from vguard.releases.known import may_be_older
 
-_USUAL_TIMEOUT = 300
 _NCCL_WATCHDOG = 600  # torch ends a collective after this, whatever vLLM's step timeout is
 
 
@@ -15,7 +14,7 @@ def longer_ray_timeouts(s: Situation) -> list[ProposedChange]:
     if not may_be_older(s.launch.version) and not features.RAY_COMPILED_GRAPH.holds_for(s.launch.version):
         return longer_step_timeout(s)
     in_force = defaults.ray_timeouts(s.launch)
-    wanted = max(_USUAL_TIMEOUT, 2 * (in_force.get(names.RAY_GET) or 0))
+    wanted = max(defaults.STEP_TIMEOUT, 2 * (in_force.get(names.RAY_GET) or 0))
     moves: list[ProposedChange] = []
     for name in (names.RAY_GET, names.RAY_SUBMIT):
         old = in_force.get(name)
@@ -40,17 +39,17 @@ def mp_backend(s: Situation) -> list[ProposedChange]:
 
 def longer_step_timeout(s: Situation) -> list[ProposedChange]:
     ignored = not s.launch.opaque and defaults.backend(s.launch, len(s.gpus) or None) == "uni"
-    old = s.launch.integer(names.STEP_TIMEOUT) or _USUAL_TIMEOUT
+    old = s.launch.integer(names.STEP_TIMEOUT) or defaults.STEP_TIMEOUT
     if ignored or not features.STEP_TIMEOUT_VARIABLE.holds_for(s.launch.version) or old >= _NCCL_WATCHDOG:
         return []
-    new = min(_NCCL_WATCHDOG, max(_USUAL_TIMEOUT, 2 * old))
+    new = min(_NCCL_WATCHDOG, max(defaults.STEP_TIMEOUT, 2 * old))
     return s.move(names.STEP_TIMEOUT, str(old), str(new), "a slow step gets longer")
 
 
 def longer_ready_timeout(s: Situation) -> list[ProposedChange]:
     if not features.READY_TIMEOUT_VARIABLE.holds_for(s.launch.version):
         return []
-    old = s.launch.integer(names.READY_TIMEOUT) or 600
+    old = s.launch.integer(names.READY_TIMEOUT) or defaults.READY_TIMEOUT
     return s.move(names.READY_TIMEOUT, str(old), str(max(1800, 3 * old)), "a slow start gets longer")
 
 
