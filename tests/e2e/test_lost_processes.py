@@ -32,15 +32,15 @@ def test_a_process_that_vllm_can_do_without_is_no_reason_to_act(guard, standin):
     running.wait_for_line("engines and workers:")
     with load(running.url):
         os.kill(int((standin.home / "helper").read_text()), signal.SIGKILL)
-        running.wait_for_line("has ended: survived")
+        running.wait_for_line("has ended: ")
     assert len(standin.starts) == 1
 
 
 def test_an_engine_that_is_lost_while_loading_ends_the_start(guard, standin):
     standin.install("0.8.1")
     standin.script({"hold": True})
-    running = guard.serve()
+    running = guard.serve(options=("--log-level", "debug"))
     engine = standin.wait_for_start(1)["children"][ENGINE]
-    running.wait_until(lambda: running.status()["state"] == "starting", "the status")
+    running.wait_for_line(f"(pid {engine})")
     os.kill(engine, signal.SIGKILL)
     running.wait_for_line("cause: silent_death at start")

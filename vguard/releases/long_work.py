@@ -17,7 +17,7 @@ class LoggedCall:
 
 # entrypoints/serve/profile/api_router.py, and the access log, which also shows a call that failed.
 _PROFILE = LoggedCall(b"Stopping profiler...", (b"Profiler stopped.", b"/stop_profile HTTP/"))
-_WEIGHT_UPDATE = LoggedCall(b"/start_weight_update HTTP/", (b"/finish_weight_update HTTP/",))
+_WEIGHT_UPDATE = LoggedCall(b'/start_weight_update HTTP/1.1" 200', (b"/finish_weight_update HTTP/",))
 
 
 def _profiles(launch: Launch) -> str | None:

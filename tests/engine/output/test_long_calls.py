@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,3 +29,10 @@ def test_a_launch_without_the_route_cannot_be_in_the_call():
     calls = follower()
     calls.read(BEGINS, 0)
     assert calls.under_way is None
+
+
+@pytest.mark.parametrize(("status", "is_under_way"), [(b"200 OK", True), (b"500 Internal Server Error", False)])
+def test_a_weight_update_begins_only_if_vllm_accepts_it(status, is_under_way):
+    calls = follower(VLLM_SERVER_DEV_MODE="1")
+    calls.read(b'INFO:     127.0.0.1:50000 - "POST /start_weight_update HTTP/1.1" %s\n' % status, 0)
+    assert (calls.under_way is not None) == is_under_way

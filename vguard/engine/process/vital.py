@@ -1,6 +1,7 @@
 """Tells the processes that vLLM cannot serve without, its engines and workers, from helpers that come and go."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import psutil
 from vguard.engine.process.exits import uncollected_status
 from vguard.host.procfs import read_stat
 from vguard.releases.process_names import ENGINE_TITLES, MESSAGE_THREAD
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class StartingProcesses:
     def note(self, processes: Sequence[ProcessTraits]) -> None:
         for process in processes:
             if process.title or process.is_from_multiprocessing:
+                if process.pid not in self._candidates:
+                    log.debug(f"following {process}")
                 self._candidates[process.pid] = process
             elif process.words:  # a fork that has since become another program; one that is ending has no words
                 self._candidates.pop(process.pid, None)
