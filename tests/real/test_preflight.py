@@ -308,7 +308,7 @@ def test_without_ray(real, tmp_path):
         if not package.name.startswith(("ray-", "__pycache__")) and package.name != "ray":
             (site / package.name).symlink_to(package)
     executable = Path(shutil.copy(real.executable, home / "bin"))
-    executable.write_text(executable.read_text().replace(str(real.bin), str(home / "bin")))
+    executable.write_text(executable.read_text().replace(str(real.bin.resolve()), str(home / "bin")))
     guard, model = Guard(tmp_path, executable), write_model(tmp_path / "m", TINY)
 
     bad = command(real, model, "--distributed-executor-backend ray", tmp_path)
