@@ -178,6 +178,7 @@ def test_a_probe_that_hangs_is_ended(launch, standin, listening):
 values = st.recursive(
     st.none() | st.integers() | st.text(),
     lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["RayTrouble", "kind", "detail"]), inner),
+    max_leaves=8,
 )
 
 

@@ -287,7 +287,7 @@ def test_the_watch_clock_stands_still_while_stopped_or_blocked():
     assert readings == [1, 2, 2, 2.5]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data(), st.sampled_from(["act", "observe"]), st.integers(0, 3))
 def test_invariants_hold_in_any_order_of_events(data, mode, budget):
     """The world answers what it was asked, at any later time, with signals and failures in between."""

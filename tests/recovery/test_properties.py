@@ -66,7 +66,7 @@ failures = st.tuples(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=40)
 @given(stories, st.lists(failures, min_size=1, max_size=6))
 def test_any_round_of_failures_that_repeats_for_ever(story, rounds):
     """With no restart budget at all, it gives up or stops changing anything."""

@@ -153,9 +153,10 @@ class Server:
         worker_is_lost = threading.Event()
 
         def watch_workers():
-            os.wait()
             if not self.notices_worker_death:
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)  # it stays a zombie
                 return worker_is_lost.set()
+            os.wait()
             say([f"ERROR {STAMP} [multiproc_executor.py:1] Worker proc VllmWorker-0 died unexpectedly, shutting down."])
             os._exit(1)
 

@@ -22,7 +22,7 @@ def setup(server):
     def complete(request):
         body = json.loads(request.body)
         if body.get("max_tokens") == 1:  # vguard's own probe
-            request.reply(200, toy_model.answer(body))
+            request.reply(*((200, toy_model.answer(body)) if server.next_token() else (500, DEAD)))
             return
         server.record("requests.jsonl", {"path": request.path, "body": body, "headers": dict(request.headers)})
         crowd.wait()
