@@ -1,7 +1,7 @@
 #!/bin/bash
-# test.sh [--real | --all] [PYTEST ARGUMENTS]: the quick suite. With --real, also the tests on real vLLM and of
-# installing, as CI runs them: on the newest release, and the main job on the oldest too. With --all, also the real
-# ones that are too slow for that, and the releases between.
+# test.sh [--real | --all] [PYTEST ARGUMENTS]: the quick suite. With --real, as in CI, also the short soaks, the
+# tests of installing, and those on real vLLM: on the newest release, and the main job on the oldest too. With --all,
+# also the real ones that are too slow for that, and the releases between.
 # test.sh --gpu: only the tests that need an NVIDIA GPU and PyTorch. See docs/developing.md.
 set -euo pipefail
 # shellcheck source=scripts/env.sh
@@ -17,7 +17,9 @@ export PATH=$PWD/.venv/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of interpreters
 
 # Most tests wait for timers, so more workers than cores pay off.
-pytest -n 4 --dist worksteal -m "not real and not install and not gpu" "$@"
+on_standin="not real and not install and not gpu"
+[ -n "$on_vllm" ] || on_standin+=" and not lengthy"
+pytest -n 4 --dist worksteal -m "$on_standin" "$@"
 [ -n "$on_vllm" ] || exit 0
 
 need_cpu_vllm

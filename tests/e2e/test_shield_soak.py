@@ -1,6 +1,10 @@
 """The short form of `python -m scripts.shield_soak`."""
 
+import pytest
+
 from tests.support.shield_soak import SHORT, compare
+
+pytestmark = pytest.mark.lengthy
 
 
 def test_with_few_descriptors_the_shield_fails_nothing_that_a_direct_connection_serves(tmp_path):

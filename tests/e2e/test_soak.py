@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.soak import HELPERS, Soak
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.mark.parametrize(("extras", "faults"), [((), 20), (tuple(HELPERS), 10)], ids=["plain", "standby and shield"])
 def test_random_faults_break_no_promise(guard, standin, extras, faults):

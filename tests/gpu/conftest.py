@@ -3,10 +3,10 @@ import os
 import pytest
 
 from tests.gpu.machine import NoGpu, WatchedGpu, find_machine
-from tests.gpu.places import ON_THE_GPU, QUICK_LAYOUT, THOROUGH
+from tests.gpu.places import CI_LAYOUT, ON_THE_GPU, THOROUGH
 from tests.gpu.rehearsal import LAYOUTS, Rehearsal
 
-REHEARSALS = [pytest.param(name, marks=() if name == QUICK_LAYOUT else THOROUGH) for name in LAYOUTS]
+REHEARSALS = [pytest.param(name, marks=pytest.mark.lengthy if name == CI_LAYOUT else THOROUGH) for name in LAYOUTS]
 
 
 @pytest.fixture(scope="session")

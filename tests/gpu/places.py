@@ -3,5 +3,5 @@
 import pytest
 
 ON_THE_GPU = (pytest.mark.gpu, pytest.mark.timeout(900))
-QUICK_LAYOUT = "shared-container"  # the one rehearsal of the quick suite
+CI_LAYOUT = "shared-container"  # the one rehearsal that CI runs
 THOROUGH = (pytest.mark.real, pytest.mark.thorough)  # the other rehearsals, for scripts/test.sh --all

@@ -12,7 +12,7 @@ import pytest
 
 from tests.gpu.machine import set_environment
 from tests.gpu.neighbour import neighbour
-from tests.gpu.places import ON_THE_GPU, QUICK_LAYOUT, THOROUGH
+from tests.gpu.places import CI_LAYOUT, ON_THE_GPU, THOROUGH
 from tests.nvml import GIB
 from tests.support import is_running, wait_for
 from vguard.policy.hang.signs import gpus_are_idle
@@ -143,7 +143,7 @@ def test_a_neighbour_is_reported_and_left_alone_and_holds_up_no_restart(gpu, gua
     ("rehearsal", "seconds"),
     [
         pytest.param("gpu", PAST_A_VERDICT, marks=ON_THE_GPU),
-        pytest.param(QUICK_LAYOUT, 0),
+        pytest.param(CI_LAYOUT, 0, marks=pytest.mark.lengthy),
         pytest.param("mig", 0, marks=THOROUGH),
         pytest.param("alone", PAST_A_VERDICT, marks=THOROUGH),
     ],

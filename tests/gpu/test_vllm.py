@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.gpu.machine import CUDA_USER, set_environment
-from tests.gpu.places import ON_THE_GPU, QUICK_LAYOUT, THOROUGH
+from tests.gpu.places import CI_LAYOUT, ON_THE_GPU, THOROUGH
 from tests.gpu.tiny_model import write_tiny_model
 from tests.nvml import GIB
 from tests.support import free_port, is_running
@@ -127,12 +127,12 @@ def test_the_main_job(gpu, machine, vllm_guard, tmp_path):
 
 
 @on_releases(RELEASES[0], RELEASES[-1], in_ci=())
-@pytest.mark.parametrize("rehearsal", [pytest.param(QUICK_LAYOUT, marks=THOROUGH)], indirect=True)
+@pytest.mark.parametrize("rehearsal", [pytest.param(CI_LAYOUT, marks=THOROUGH)], indirect=True)
 def test_the_main_job_rehearsed(real, gpu, machine, vllm_guard, tmp_path):
     come_back_degraded_from_a_kill_and_stop_with_nothing_left(gpu, machine, vllm_guard, tmp_path)
 
 
-@pytest.mark.parametrize("rehearsal", [QUICK_LAYOUT], indirect=True)
+@pytest.mark.parametrize("rehearsal", [CI_LAYOUT], indirect=True)
 def test_preflight_lets_that_launch_start_on_a_shared_gpu(gpu, guard, standin, tmp_path):
     """vguard applies no GPU rule to vLLM on the CPU, so the rehearsal above cannot show this."""
 

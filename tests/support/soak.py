@@ -45,6 +45,8 @@ class Soak:
     def run(self, count):
         self.launch()
         self.settle()
+        for option in self.extras:  # at least once, whatever is drawn
+            self.harmless(option)
         while (done := self.done.total()) < count:
             kinds = {**DAMAGE, **HARMLESS, **(STOPS if done >= count / 2 else {})}
             kinds |= dict.fromkeys(self.extras, 3)
