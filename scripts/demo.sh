@@ -13,7 +13,7 @@ runs_on_cpu() {
 
 vllm=${VGUARD_VLLM:-$(command -v vllm || true)}
 model=HuggingFaceTB/SmolLM2-135M-Instruct
-args=(--enforce-eager --max-model-len 1024)
+args=(--enforce-eager --max-model-len 1024 --max-num-seqs 128)
 if has_gpu; then
   if [ -z "$vllm" ]; then
     echo "Installing vLLM in $PWD/.venv-vllm-gpu" >&2

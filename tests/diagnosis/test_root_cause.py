@@ -26,7 +26,7 @@ from tests.diagnosis.logs import (
     traceback,
     worker_error,
 )
-from vguard.core.failure import Hint
+from vguard.core.failure import Hint, HostEvidence
 
 RPC_TIMEOUT = crash("TimeoutError: RPC call to execute_model timed out.")
 WATCHDOG = "[rank0]:[E603 09:25:41.1 ProcessGroupNCCL.cpp:632] [Rank 0] Watchdog caught collective operation timeout: x"
@@ -324,3 +324,14 @@ def test_what_is_raised_while_a_death_is_handled_is_no_cause(raised):
     ]
     assert cause(SERVING, VANISHED, stream) == cause(SERVING, stream, VANISHED) == "silent_death"
     assert cause(SERVING, stream, crash("RuntimeError: NCCL error: unhandled system error")) == "nccl_error"
+
+
+@pytest.mark.parametrize(
+    ("all_local", "first_loss", "named"),
+    [(True, -9, "silent_death"), (True, -6, "nccl_error"), (False, -9, "nccl_error")],
+)
+def test_a_lost_connection_to_a_killed_worker_of_this_node_is_only_its_aftermath(all_local, first_loss, named):
+    lost = "RuntimeError: [gloo/transport/tcp/pair.cc:537] Read error [127.0.0.1]:6546: Connection reset by peer."
+    host = HostEvidence("serving", -9, lost_process=True, first_loss=first_loss, all_local=all_local)
+    diagnosis = scan(SERVING, crash(lost)).diagnose(host)
+    assert (diagnosis.cause, Hint.PEER_LOST in diagnosis.hints) == (named, named == "nccl_error")

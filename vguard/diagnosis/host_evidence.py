@@ -48,7 +48,8 @@ def _weighed(verdict: Verdict, host: HostEvidence) -> Diagnosis:
     seen = [Evidence(None, text) for text in _observations(host, diagnosis.cause)]
     better = _hardware(host, diagnosis.cause) if diagnosis.cause not in _NOT_THE_GPU else None
     if better is None and not verdict.is_root:
-        better = _host_cause(host, diagnosis.cause)
+        vanished = Hint.PEER_LOST in diagnosis.hints and _own_rank_vanished(host)
+        better = _host_cause(host, Cause.SILENT_DEATH if vanished else diagnosis.cause)
     if better is None and _was_only_stopped(diagnosis, host):
         hints = frozenset({Hint.CLEAN_SHUTDOWN})
         advice = advice_from(Cause.NONE, hints, diagnosis.figures)
@@ -59,6 +60,11 @@ def _weighed(verdict: Verdict, host: HostEvidence) -> Diagnosis:
     seen = [item for item in seen if item.text != summary]
     advice = _AFTER_A_HANG if cause is Cause.HANG else advice_for(cause)
     return Diagnosis(cause, host.phase, summary, advice, (*seen, *diagnosis.evidence), figures=diagnosis.figures)
+
+
+def _own_rank_vanished(host: HostEvidence) -> bool:
+    """The rank that the others report as lost is then this node's, and their error only follows from its end."""
+    return host.all_local and -(host.first_loss or 0) in (signal.SIGKILL, *_CRASHES)
 
 
 def _was_only_stopped(diagnosis: Diagnosis, host: HostEvidence) -> bool:

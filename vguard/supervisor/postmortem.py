@@ -19,6 +19,7 @@ from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
 from vguard.launch.install import Install
 from vguard.policy.death import RECENT
 from vguard.policy.events import Diagnosed, Died, RecordIncident
+from vguard.policy.hang.timeouts import is_all_local
 from vguard.policy.state import RunConfig
 from vguard.recovery.situation import RecoveryContext
 from vguard.releases.defaults import uses_ray
@@ -60,6 +61,7 @@ class Postmortem:
             first_loss=losses[0].status if losses else None,
             hang=death.hang,
             lost_peer=death.reason if death.peer_first else None,
+            all_local=is_all_local(engine.launch, self._gpu_count),
         )
         diagnosis, blame = undiagnosed(host, death.reason), None
         context = RecoveryContext(settings.degrade, at, stable_after=settings.stable_after)
