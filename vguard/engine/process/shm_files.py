@@ -65,7 +65,15 @@ def unused_queues() -> set[str]:
 
 
 def _unused(inodes: set[int], pids: Iterable[int]) -> set[int]:
-    return inodes.difference(*map(_used_by, pids)) if inodes else inodes
+    return inodes.difference(*map(_used_by, filter(_shares_our_folder, pids))) if inodes else inodes
+
+
+def _shares_our_folder(pid: int) -> bool:
+    """A container's own /dev/shm has the same inode numbers for other files."""
+    try:
+        return os.stat(f"/proc/{pid}/root{FOLDER}").st_dev == os.stat(FOLDER).st_dev
+    except OSError:
+        return True
 
 
 class ShmFiles:
