@@ -327,11 +327,11 @@ def test_what_is_raised_while_a_death_is_handled_is_no_cause(raised):
 
 
 @pytest.mark.parametrize(
-    ("all_local", "first_loss", "named"),
-    [(True, -9, "silent_death"), (True, -6, "nccl_error"), (False, -9, "nccl_error")],
+    ("one_node", "first_loss", "named"),
+    [(True, -9, "silent_death"), (True, None, "silent_death"), (True, -6, "nccl_error"), (False, -9, "nccl_error")],
 )
-def test_a_lost_connection_to_a_killed_worker_of_this_node_is_only_its_aftermath(all_local, first_loss, named):
+def test_a_lost_connection_to_a_killed_worker_of_this_node_is_only_its_aftermath(one_node, first_loss, named):
     lost = "RuntimeError: [gloo/transport/tcp/pair.cc:537] Read error [127.0.0.1]:6546: Connection reset by peer."
-    host = HostEvidence("serving", -9, lost_process=True, first_loss=first_loss, all_local=all_local)
+    host = HostEvidence("serving", -9, lost_process=True, first_loss=first_loss, one_node=one_node)
     diagnosis = scan(SERVING, crash(lost)).diagnose(host)
     assert (diagnosis.cause, Hint.PEER_LOST in diagnosis.hints) == (named, named == "nccl_error")

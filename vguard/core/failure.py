@@ -97,7 +97,7 @@ class HostEvidence:
     xids: tuple[Xid, ...] = ()
     hang: Hang | None = None
     lost_peer: str | None = None  # how vguard saw that another rank of the launch went first
-    all_local: bool = False  # every rank is known to be in this tree
+    one_node: bool = False  # the arguments can be read, and name neither Ray nor another node
     idle_seconds: float | None = None  # how long the engine is known to have had no work
 
 

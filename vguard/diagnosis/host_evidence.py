@@ -64,7 +64,8 @@ def _weighed(verdict: Verdict, host: HostEvidence) -> Diagnosis:
 
 def _own_rank_vanished(host: HostEvidence) -> bool:
     """The rank that the others report as lost is then this node's, and their error only follows from its end."""
-    return host.all_local and -(host.first_loss or 0) in (signal.SIGKILL, *_CRASHES)
+    left_no_cause = host.first_loss is None or -host.first_loss in (signal.SIGKILL, *_CRASHES)
+    return host.one_node and host.lost_process and left_no_cause and bool(_signals(host))
 
 
 def _was_only_stopped(diagnosis: Diagnosis, host: HostEvidence) -> bool:

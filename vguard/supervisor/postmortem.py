@@ -19,10 +19,9 @@ from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
 from vguard.launch.install import Install
 from vguard.policy.death import RECENT
 from vguard.policy.events import Diagnosed, Died, RecordIncident
-from vguard.policy.hang.timeouts import is_all_local
 from vguard.policy.state import RunConfig
 from vguard.recovery.situation import RecoveryContext
-from vguard.releases.defaults import uses_ray
+from vguard.releases.defaults import is_multi_node, uses_ray
 from vguard.shield.handle import ShieldHandle
 from vguard.supervisor.attempt import Attempt
 from vguard.supervisor.journal import Journal
@@ -54,6 +53,7 @@ class Postmortem:
         at, incident_id, settings = time.time(), self._journal.new_id(), self._config.settings
         engine = attempt.engine
         losses = [loss for loss in attempt.seen.losses if time.monotonic() - loss.at < RECENT]
+        on_ray = uses_ray(engine.launch, self._gpu_count)
         host = HostEvidence(
             "serving" if engine.has_served else "startup",
             death.exit_status,
@@ -61,7 +61,7 @@ class Postmortem:
             first_loss=losses[0].status if losses else None,
             hang=death.hang,
             lost_peer=death.reason if death.peer_first else None,
-            all_local=is_all_local(engine.launch, self._gpu_count),
+            one_node=not (engine.launch.opaque or is_multi_node(engine.launch) or on_ray),
         )
         diagnosis, blame = undiagnosed(host, death.reason), None
         context = RecoveryContext(settings.degrade, at, stable_after=settings.stable_after)
@@ -70,7 +70,7 @@ class Postmortem:
             ended = kill or host.exit_status is not None
             diagnosis = await in_thread(partial(engine.log.diagnose, host, ended=ended))
             context = replace(context, gpus=host.gpus, idle_seconds=host.idle_seconds, model=await self._model_facts())
-            if uses_ray(engine.launch, self._gpu_count):
+            if on_ray:
                 context = replace(
                     context, private_ray=await in_thread(partial(is_private, engine.launch, self._gpu_count))
                 )
