@@ -80,6 +80,23 @@ def test_a_name_is_needed_only_when_several_run(guard, instance):
     assert (result.returncode, json.loads(result.stdout)["state"]) == (3, "starting")
 
 
+def test_a_name_may_follow_the_command(guard, instance):
+    instance("blue")
+    instance("8001", "stopped")
+    instance("green", "starting")
+    for words in (["green"], ["--name", "green"]):
+        result = guard.run("status", *words, "--json", env={"VGUARD_NAME": "blue"})
+        assert (result.returncode, json.loads(result.stdout)["name"]) == (3, "green")
+    assert "incidents" in json.loads(guard.run("incidents", "8001", "--json").stdout)
+    for words in (["blue", "last"], ["--name", "blue", "2026"]):
+        assert json.loads(guard.run("incidents", "--json", *words).stdout)["id"] == INCIDENT.id
+    assert "vguard incidents NAME" in guard.run("incidents", "last").stderr
+    assert "no instance named bleu" in guard.run("incidents", "bleu").stderr
+    for words in (["--name", "blue", "reset", "8001"], ["reset", ""]):
+        assert guard.run(*words).returncode == 2
+    assert "dropped --max-model-len" in guard.run("reset", "8001").stderr
+
+
 def test_an_ended_instance_can_be_read_and_reset_but_not_restarted(guard, instance):
     store = instance("old", "stopped")
     assert guard.run("incidents").stdout.split("\n")[1].split()[0] == INCIDENT.id

@@ -1,11 +1,13 @@
 """`vguard incidents`: the failures that an instance has recorded."""
 
 import logging
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from vguard.cli.instances import choose
+from vguard.cli.instances import NoInstance, choose, complete_name, find, named_settings
 from vguard.cli.output import show, show_json
 from vguard.cli.views.incidents import incident_markdown, incident_table
 from vguard.core.documents import SCHEMA, incident_document
@@ -19,13 +21,18 @@ log = logging.getLogger(__name__)
 
 @click.command("incidents")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--name", "name_option", metavar="NAME", help="The instance, if there are several.")
+@click.argument("name", required=False, shell_complete=complete_name)
 @click.argument("wanted", metavar="[ID]", required=False)
 @click.pass_obj
-def command(settings: Settings, as_json: bool, wanted: str | None) -> None:
+def command(settings: Settings, as_json: bool, name_option: str | None, name: str | None, wanted: str | None) -> None:
     """List an instance's failures, or print one for a bug report.
 
     ID is an incident's id, the start of one, or `last`. One incident is printed as Markdown.
     """
+    if name is not None and wanted is None and (name_option or not _is_a_name(settings, name)):
+        name, wanted = None, name
+    settings = named_settings(name, name_option)
     as_json = as_json or settings.json
     folder = choose(settings).folder
     records = _load(folder)
@@ -39,6 +46,16 @@ def command(settings: Settings, as_json: bool, wanted: str | None) -> None:
         show_json({"schema": SCHEMA, "incidents": [incident_document(each) for each in records]})
     else:
         show(incident_table(records, folder))
+
+
+def _is_a_name(settings: Settings, word: str) -> bool:
+    """A lone word may be a name or an id, and both may be numbers."""
+    if word == "last":
+        return False
+    try:
+        return bool(find(replace(settings, name=word)))
+    except NoInstance:
+        return not re.fullmatch(r"[\d-]*", word)
 
 
 def _load(folder: Path) -> list[Incident]:

@@ -4,7 +4,7 @@ import logging
 
 import click
 
-from vguard.cli.instances import choose
+from vguard.cli.instances import choose, pass_named_settings
 from vguard.core.exits import Refusal
 from vguard.recovery.history_updates import reset
 from vguard.settings import Settings
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 @click.command("reset")
-@click.pass_obj
+@pass_named_settings
 def command(settings: Settings) -> None:
     """Drop an instance's degraded settings, and lift its quarantine.
 

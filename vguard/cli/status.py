@@ -6,7 +6,7 @@ import time
 
 import click
 
-from vguard.cli.instances import NoInstance, choose
+from vguard.cli.instances import NoInstance, choose, pass_named_settings
 from vguard.cli.output import show, show_json
 from vguard.cli.views.status import status_text
 from vguard.core.exits import NOT_SERVING, OK
@@ -18,11 +18,11 @@ log = logging.getLogger(__name__)
 
 @click.command("status")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.pass_obj
+@pass_named_settings
 def command(settings: Settings, as_json: bool) -> None:
     """Show how a running or ended instance is doing.
 
-    The exit status is 0 if it is serving, else 3. With several instances, put --name before `status`.
+    The exit status is 0 if it is serving, else 3.
     """
     as_json = as_json or settings.json
     try:

@@ -68,6 +68,11 @@ class Instance:
     document: Document
     summary: StatusSummary
 
+    @property
+    def name(self) -> str:
+        """What selects it on the command line."""
+        return self.folder.name if "@" in self.folder.name else self.summary.name
+
 
 def search_roots(environ: Mapping[str, str]) -> list[Path]:
     return list(dict.fromkeys([*paths.default_roots(environ), paths.SYSTEM_ROOT]))
