@@ -64,7 +64,7 @@ def test_an_incident_has_its_facts_and_ends_with_the_command():
     text = incident_markdown(INCIDENT)
     for fact in ("`gpu_oom` while serving", "41  torch.OutOfMemoryError", "0.35.0", "72.0 GiB of 80.0 GiB", "42 s"):
         assert fact in text
-    assert "| `--gpu-memory-utilization` | `0.9` | `0.85` |" in re.sub(" +", " ", text)
+    assert "- `--gpu-memory-utilization` from `0.9` to `0.85` (" in text
     assert text.split("\n")[-1].strip() == INCIDENT.command
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from vguard.cli.instances import NoInstance, choose, complete_name, find, named_settings
-from vguard.cli.output import show, show_json
+from vguard.cli.output import show, show_json, wrap_width
 from vguard.cli.views.incidents import incident_markdown, incident_table
 from vguard.core.documents import SCHEMA, incident_document
 from vguard.core.exits import Refusal
@@ -41,11 +41,11 @@ def command(settings: Settings, as_json: bool, name_option: str | None, name: st
         if as_json:
             show_json(incident_document(incident))
         else:
-            show(incident_markdown(incident))
+            show(incident_markdown(incident, wrap_width()))
     elif as_json:
         show_json({"schema": SCHEMA, "incidents": [incident_document(each) for each in records]})
     else:
-        show(incident_table(records, folder))
+        show(incident_table(records, folder, wrap_width()))
 
 
 def _is_a_name(settings: Settings, word: str) -> bool:

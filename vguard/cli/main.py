@@ -10,11 +10,13 @@ import click
 
 from vguard import __version__
 from vguard.cli.options import settings_from, with_options
+from vguard.cli.output import PREFIX, tell
 from vguard.cli.passthrough import command_for
 from vguard.cli.prepare import vllm_version_text
 from vguard.core.exits import Refusal
 from vguard.core.text import printable
 from vguard.report.console import log_to
+from vguard.settings import OPTIONS
 
 # Each is a module of this package, imported only when it is asked for, so that `check` loads no part of the supervisor.
 COMMANDS = ("serve", "run", "check", "explain", "status", "incidents", "restart", "reset")
@@ -30,7 +32,7 @@ class Commands(click.Group):
             return command
         if cmd_name.startswith("-"):
             return None
-        return command_for(cmd_name)
+        return command_for(cmd_name, COMMANDS)
 
 
 @click.group(
@@ -48,7 +50,7 @@ def vguard(ctx: click.Context, /, show_version: bool, **flags: Any) -> None:
     vguard's options stand before the subcommand. Every word after `serve` or `check` is vLLM's.
     """
     ctx.obj = settings_from(flags, os.environ)
-    log_to(lambda line: click.echo(line, err=True, nl=False), ctx.obj.log_level)
+    log_to(lambda line: tell(line.decode().removeprefix(PREFIX).removesuffix("\n")), ctx.obj.log_level)
     if show_version:
         click.echo(f"vguard {__version__}\n{printable(vllm_version_text(ctx.obj))}")
         ctx.exit()
@@ -61,6 +63,10 @@ def main() -> None:
         sys.exit(vguard.main(prog_name="vguard", standalone_mode=False))
     except Refusal as refusal:
         _fail(str(refusal), refusal.status)
+    except click.NoSuchOption as error:
+        is_misplaced = error.option_name in ("--settings", *(option.flag for option in OPTIONS))
+        hint = "vguard's own options stand before the command." if is_misplaced else "See `vguard --help`."
+        _fail(f"{error.format_message()} {hint}", 2)
     except click.ClickException as error:
         _fail(f"{error.format_message()} See `vguard --help`.", 2)
     except click.Abort:
@@ -69,5 +75,5 @@ def main() -> None:
 
 def _fail(message: str, status: int) -> None:
     for line in message.split("\n"):
-        click.echo(f"vguard: {printable(line)}", err=True)
+        tell(line)
     sys.exit(status)

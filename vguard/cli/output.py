@@ -1,24 +1,28 @@
-"""How the commands write to stdout: text, JSON and tables."""
+"""How the commands write text, JSON and tables."""
 
 import json
 import os
-import shutil
+import re
 import sys
+import textwrap
 from collections.abc import Sequence
 from datetime import datetime
+from typing import TextIO
 
 import click
 
 from vguard.core.documents import Document
 from vguard.core.text import printable
 
+PREFIX = "vguard: "
 _WIDEST = 120
+_NARROWEST = 24  # of wrapped text
 
 
 def show(text: str) -> None:
     """Prints `text`. Characters that stdout cannot encode are escaped, and colour is kept only on a terminal."""
     encoding = getattr(sys.stdout, "encoding", None) or "ascii"
-    colour = _is_terminal() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    colour = wrap_width() is not None and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), color=colour)
 
 
@@ -26,25 +30,65 @@ def show_json(document: Document) -> None:
     show(json.dumps(document, indent=2))
 
 
+def tell(line: str) -> None:
+    """One of vguard's own lines, on stderr."""
+    for part in wrap(line, _width_of(sys.stderr), PREFIX, PREFIX + "  "):
+        click.echo(part.encode(), err=True)
+
+
 def wrap_width() -> int | None:
     """The column to wrap at. None unless stdout is a terminal, so that a pipe gets whole sentences to search."""
-    return min(shutil.get_terminal_size().columns, _WIDEST) if _is_terminal() else None
+    return _width_of(sys.stdout)
 
 
-def _is_terminal() -> bool:
-    return sys.stdout is not None and sys.stdout.isatty()
+def _width_of(stream: TextIO | None) -> int | None:
+    if stream is None or not stream.isatty():
+        return None
+    given = os.environ.get("COLUMNS", "")
+    columns = int(given) if re.fullmatch("[0-9]{1,4}", given) else os.get_terminal_size(stream.fileno()).columns
+    return min(columns or 80, _WIDEST)
 
 
-def table(rows: Sequence[Sequence[str]], *, align: Sequence[str] | None = None, markdown: bool = False) -> list[str]:
-    """The table's lines. `align` has "left" or "right" for each column. In Markdown, the first row is the header."""
+def wrap(text: str, width: int | None, first: str = "", rest: str | None = None) -> list[str]:
+    """The lines of `text`, the first after `first` and the others after `rest` or as many spaces."""
+    if width is None:
+        return [first + printable(text)]
+    # Flags and paths stay whole, so that they can be copied.
+    return textwrap.wrap(
+        printable(text),
+        max(width, len(first) + _NARROWEST),
+        initial_indent=first,
+        subsequent_indent=" " * len(first) if rest is None else rest,
+        break_on_hyphens=False,
+        break_long_words=False,
+    ) or [first.rstrip()]
+
+
+def wrapped_table(rows: Sequence[Sequence[str]], width: int | None) -> list[str]:
+    """A table whose last column is prose. That is wrapped in its column or, if little room is left, below its row."""
+    whole = table(rows)
+    if width is None or all(len(line) <= width for line in whole):
+        return whole
+    starts = table([row[:-1] for row in rows])
+    column = max(map(len, starts)) + 2
+    lines = []
+    for start, (*_, prose) in zip(starts, rows, strict=True):
+        if column + max([_NARROWEST, *map(len, prose.split())]) <= width:
+            lines += wrap(prose, width, start.ljust(column))
+        else:
+            lines += [start, *wrap(prose, width, "  ")] if prose else [start]
+    return lines
+
+
+def table(rows: Sequence[Sequence[str]], *, align: Sequence[str] | None = None) -> list[str]:
+    """The table's lines. `align` has "left" or "right" for each column."""
     if not rows:
         return []
     from tabulate import tabulate  # saves `check` about 40 ms when it prints no table
 
     text = tabulate(
         [[printable(cell) for cell in row] for row in rows],
-        headers="firstrow" if markdown else (),
-        tablefmt="github" if markdown else "plain",
+        tablefmt="plain",
         colalign=align,
         disable_numparse=True,
     )

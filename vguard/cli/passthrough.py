@@ -10,6 +10,7 @@ from click.shell_completion import CompletionItem
 
 from vguard.cli.completion import complete_vllm_word
 from vguard.cli.prepare import original_environment
+from vguard.cli.typos import catch_typo
 from vguard.core.exits import NOT_FOUND, Refusal
 from vguard.launch.install import find_vllm
 from vguard.report.systemd import hand_over
@@ -47,10 +48,11 @@ def become_vllm(settings: Settings, words: Sequence[str]) -> NoReturn:
     become(settings, [find_vllm(settings.vllm, env), *words], env)
 
 
-def command_for(name: str) -> click.Command:
+def command_for(name: str, own_commands: Sequence[str]) -> click.Command:
     @click.command(name, cls=VerbatimCommand)
     @click.pass_obj
     def command(settings: Settings, words: tuple[str, ...]) -> None:
+        catch_typo(settings, name, own_commands)
         become_vllm(settings, [name, *words])
 
     return command

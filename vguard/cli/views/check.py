@@ -1,7 +1,6 @@
 """The report of `vguard check`, for people and as JSON."""
 
 import math
-import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import click
 
 from vguard.checkpoint.location import model_name
-from vguard.cli.output import table
+from vguard.cli.output import table, wrap
 from vguard.core.documents import SCHEMA, Document
 from vguard.core.finding import Finding
 from vguard.core.launch import Launch
-from vguard.core.text import printable, size
+from vguard.core.text import ranges, size
 from vguard.preflight.fit import Fit, Range
 from vguard.preflight.rule import plural
 
@@ -63,31 +62,24 @@ def _fit_document(fit: Fit) -> Document:
 
 def check_text(launch: Launch, findings: Sequence[Finding], fit: Fit | None, scrub: Scrub, width: int | None) -> str:
     """Styled text; `width` wraps it. Unwrapped, each message and each remedy is one line."""
-    title = f"{printable(scrub(model_name(launch) or 'No model'))} on vLLM {launch.version or 'of unknown version'}"
-    blocks = [click.style(title, bold=True)]
+    title = f"{scrub(model_name(launch) or 'No model')} on vLLM {launch.version or 'of unknown version'}"
+    blocks = [click.style("\n".join(wrap(title, width)), bold=True)]
     blocks += ["\n".join(_finding(finding, width)) for finding in findings]
     if fit:
-        blocks += ["\n".join(lines) for lines in (list(_table(fit)), list(_figures(fit))) if lines]
-    return "\n\n".join([*blocks, _verdict(findings)])
+        blocks += ["\n".join(lines) for lines in (list(_table(fit, width)), list(_figures(fit))) if lines]
+    return "\n\n".join([*blocks, _verdict(findings, width)])
 
 
 def _finding(finding: Finding, width: int | None) -> Iterator[str]:
     label = click.style(finding.severity.ljust(len(_INDENT)), fg=_COLOURS[finding.severity], bold=True)
-    first, *rest = _wrapped(f"{finding.rule}: {finding.message}", width)
-    yield label + click.style(finding.rule, bold=True) + first.removeprefix(finding.rule)
-    yield from (_INDENT + line for line in rest)
+    first, *rest = wrap(f"{finding.rule}: {finding.message}", width, _INDENT)
+    yield label + click.style(finding.rule, bold=True) + first.removeprefix(_INDENT + finding.rule)
+    yield from rest
     if finding.remedy:
-        yield from (_INDENT + click.style(line, fg="green") for line in _wrapped(finding.remedy, width))
+        yield from (click.style(line, fg="green") for line in wrap(finding.remedy, width, _INDENT))
 
 
-def _wrapped(text: str, width: int | None) -> list[str]:
-    if width is None:
-        return [printable(text)]
-    # Flags and paths stay whole, so that they can be copied.
-    return textwrap.wrap(printable(text), max(40, width - len(_INDENT)), break_on_hyphens=False, break_long_words=False)
-
-
-def _table(fit: Fit) -> Iterator[str]:
+def _table(fit: Fit, width: int | None) -> Iterator[str]:
     if not fit.gpus:
         return
     rows = [("GPU", "Name", "Memory", "Free", "For vLLM", "Weights", "KV cache")]
@@ -97,6 +89,11 @@ def _table(fit: Fit) -> Iterator[str]:
         total, free, budget, weights = sizes
         rows.append((str(gpu.index), gpu.name, total, free, budget, weights, _span(each.kv_cache, _gib)))
     header, *body = table(rows, align=["left"] * 2 + ["right"] * 5)
+    if width and len(header) > width:  # the names go above the table
+        for name in dict.fromkeys(each.gpu.name for each in fit.gpus):
+            indexes = [each.gpu.index for each in fit.gpus if each.gpu.name == name]
+            yield from wrap(f"GPU {ranges(indexes)}: {name}", width)
+        header, *body = table([(index, *sizes) for index, _, *sizes in rows], align=["left"] + ["right"] * 5)
     yield click.style(header, bold=True)
     yield from body
 
@@ -126,11 +123,12 @@ def _span(span: Range, show: Callable[[int], str]) -> str:
     return high if low == high else f"{low.partition(' ')[0]} to {high}"
 
 
-def _verdict(findings: Sequence[Finding]) -> str:
+def _verdict(findings: Sequence[Finding], width: int | None) -> str:
     counts = Counter(finding.severity for finding in findings)
     tally = ", ".join(plural(count, severity).replace("fixs", "fixes") for severity, count in counts.items())
     if not counts["error"]:
         return click.style("No error found", fg="green", bold=True) + (f": {tally}." if tally else ".")
     rules = ",".join(dict.fromkeys(finding.rule for finding in findings if finding.severity == "error"))
     verdict = click.style("vLLM would fail", fg="red", bold=True)
-    return f"{verdict}: {tally}. If that is wrong, override it with `vguard --skip-check {rules}`."
+    gap = " " if width is None else "\n"
+    return f"{verdict}: {tally}. If that is wrong, override it with{gap}`vguard --skip-check {rules}`."

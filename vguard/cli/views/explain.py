@@ -1,11 +1,10 @@
 """The report of `vguard explain`, for people and as JSON."""
 
-import textwrap
 from collections.abc import Callable, Iterator
 
+from vguard.cli.output import wrap
 from vguard.core.documents import SCHEMA, Document
 from vguard.core.failure import Cause, Diagnosis
-from vguard.core.text import printable
 from vguard.diagnosis.scanner import LogScanner
 
 _WHEN = {"startup": " at start", "serving": " while serving", None: ""}
@@ -30,30 +29,18 @@ def explain_text(diagnosis: Diagnosis, scanner: LogScanner, scrub: Callable[[str
 
 def _lines(diagnosis: Diagnosis, scanner: LogScanner, scrub: Callable[[str], str], width: int | None) -> Iterator[str]:
     yield f"Cause: {diagnosis.cause}{_WHEN[diagnosis.phase]}"
-    yield from _paragraph(printable(scrub(diagnosis.summary)), width)
+    yield from wrap(scrub(diagnosis.summary), width, "  ")
     if diagnosis.cause is Cause.NONE and not diagnosis.evidence and not scanner.milestones and not scanner.is_up:
-        yield from _paragraph("Nothing in it looks like vLLM's output.", width)
+        yield from wrap("Nothing in it looks like vLLM's output.", width, "  ")
     if diagnosis.evidence:
         yield "\nEvidence:"
         for item in diagnosis.evidence:
-            yield f"  line {item.line}: {printable(scrub(item.text))}"
+            yield from wrap(scrub(item.text), width, f"  line {item.line}: ", "    ")
     yield "\nRemedy:" if diagnosis.cause is not Cause.NONE else "\nNote:"
-    yield from _paragraph(printable(diagnosis.advice), width)
+    yield from wrap(diagnosis.advice, width, "  ")
     if earlier := scanner.earlier_failures():
         total, counts = sum(earlier.values()), ", ".join(f"{count} {cause}" for cause, count in earlier.items())
-        yield f"\n{total} earlier failure{'s' if total > 1 else ''} in this log: {counts}."
+        yield ""
+        yield from wrap(f"{total} earlier failure{'s' if total > 1 else ''} in this log: {counts}.", width)
     if scanner.recovered:
         yield "\nvLLM served again after this failure."
-
-
-def _paragraph(text: str, width: int | None) -> list[str]:
-    if width is None:
-        return [f"  {text}"]
-    return textwrap.wrap(
-        text,
-        max(width, 40),
-        initial_indent="  ",
-        subsequent_indent="  ",
-        break_on_hyphens=False,
-        break_long_words=False,
-    )

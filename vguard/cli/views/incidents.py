@@ -4,60 +4,67 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from vguard.cli.output import local_time, table
+from vguard.cli.output import local_time, wrap, wrapped_table
 from vguard.core.gpu import Gpu
 from vguard.core.launch import show_value
 from vguard.core.status import Incident
-from vguard.core.text import duration, printable, size
+from vguard.core.text import duration, past_action, printable, size
+from vguard.launch.secret_names import MASK
 
+_TIE = "\N{NO-BREAK SPACE}"
 _PHASES = {"startup": "while starting", "serving": "while serving", None: ""}
 
 
-def incident_table(incidents: Sequence[Incident], folder: Path) -> str:
+def incident_table(incidents: Sequence[Incident], folder: Path, width: int | None = None) -> str:
     if not incidents:
-        return printable(f"No incidents in {folder}.")
+        return "\n".join(wrap(f"No incidents in {folder}.", width))
     rows = [["ID", "TIME", "CAUSE", "PHASE", "OUTAGE", "ACTION"]]
     for incident in incidents:
         outage = "-" if incident.outage_seconds is None else duration(incident.outage_seconds)
         changes = ", ".join(f"{change.name} {show_value(change.new)}" for change in incident.changes)
         when = local_time(incident.time)
-        rows.append(
-            [incident.id, when, incident.cause.value, incident.phase or "-", outage, changes or incident.action]
-        )
-    return "\n".join(table(rows))
+        action = changes or _action(incident, is_last=incident is incidents[-1])
+        rows.append([incident.id, when, incident.cause.value, incident.phase or "-", outage, action])
+    return "\n".join(wrapped_table(rows, width))
 
 
-def incident_markdown(incident: Incident) -> str:
+def _action(incident: Incident, *, is_last: bool = True) -> str:
+    return incident.action if is_last and incident.outage_seconds is None else past_action(incident.action)
+
+
+def incident_markdown(incident: Incident, width: int | None = None) -> str:
+    """`width` wraps all but the command, which has to be copied whole."""
     outage = incident.outage_seconds
     facts = {
         "Time": local_time(incident.time, "%Y-%m-%d %H:%M:%S %z"),
         "vLLM": incident.vllm_version or "unknown",
         "vguard": incident.vguard_version or "unknown",
-        "Action": incident.action,
+        "Action": _action(incident),
         "Outage": "vLLM did not serve again in this run, or has not yet" if outage is None else duration(outage),
         "Incident": incident.id,
     }
-    evidence = [f"{'host' if item.line is None else item.line:>6}  {item.text}" for item in incident.evidence]
+    evidence = [
+        _literal([item.text], width, f"{'host' if item.line is None else item.line:>6}  ") for item in incident.evidence
+    ]
     changes = [
-        [_code(change.name), _code(show_value(change.old)), _code(show_value(change.new)), _text(change.reason)]
+        f"{_code(change.name)} from {_code(show_value(change.old))} to {_code(show_value(change.new))}"
+        f" ({_text(change.reason)})"
         for change in incident.changes
     ]
     blocks = [
         f"# {_code(incident.cause.value)} {_PHASES[incident.phase]}".rstrip(),
-        _literal([incident.summary]),
-        "\n".join(f"- **{title}:** {_text(value)}" for title, value in facts.items()),
-        *_section("Evidence", _literal(evidence)),
-        *_section("Details", _literal(incident.details)),
-        *_section(
-            "GPUs",
-            _markdown_table(["GPU", "Name", "Memory", "Busy", "Temperature", "Faults"], map(_gpu, incident.gpus)),
-        ),
-        *_section("Advice", _text(incident.advice)),
-        *_section("Changes", _markdown_table(["Setting", "From", "To", "Reason"], changes)),
+        _literal([incident.summary], width),
+        _list((f"**{title}:** {_text(value)}" for title, value in facts.items()), width),
+        *_section("Evidence", "\n".join(filter(None, evidence))),
+        *_section("Details", _literal(incident.details, width)),
+        *_section("GPUs", _list(map(_gpu, incident.gpus), width)),
+        *_section("Advice", _paragraph(_text(incident.advice), width)),
+        *_section("Changes", _list(changes, width)),
     ]
     if incident.command:
         lead = "To make the change permanent, start with this" if incident.changes else "Nothing was changed"
-        blocks += ["## Command", f"{lead}. Secrets are masked.", _literal([incident.command])]
+        masks = f" First replace each `{MASK}` with its secret." if MASK in incident.command else ""
+        blocks += ["## Command", _paragraph(f"{lead}.{masks}", width), _literal([incident.command], None)]
     return "\n\n".join(block for block in blocks if block)
 
 
@@ -65,9 +72,21 @@ def _section(title: str, body: str) -> list[str]:
     return [f"## {title}", body] if body else []
 
 
-def _literal(lines: Iterable[str]) -> str:
+def _literal(texts: Iterable[str], width: int | None, label: str = "") -> str:
     """An indented code block. A fenced one could be closed by backticks in the log."""
-    return "\n".join(f"    {printable(line.expandtabs(4))}" for text in lines for line in text.split("\n") if text)
+    lines = [line.expandtabs(4) for text in texts if text for line in text.split("\n")]
+    margins = [f"    {label}", *[f"    {' ' * len(label)}"] * len(lines)]
+    return "\n".join(part for line, margin in zip(lines, margins, strict=False) for part in wrap(line, width, margin))
+
+
+def _list(items: Iterable[str], width: int | None) -> str:
+    return "\n".join(_paragraph(item, width, "- ") for item in items)
+
+
+def _paragraph(markdown: str, width: int | None, first: str = "") -> str:
+    """A word that could open a block, such as `-` or `1.`, is kept from the start of a line."""
+    tied = re.sub(r" (?=[>#<]|```|~~~|(?:[-+*=_]+|\d+[.)])(?: |$))", _TIE, markdown)
+    return "\n".join(wrap(tied, width, first)).replace(_TIE, " ")
 
 
 def _text(text: str) -> str:
@@ -81,18 +100,12 @@ def _code(text: str) -> str:
     return _text(text) if re.search("[`|]", text) or not text else f"`{printable(text)}`"
 
 
-def _markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
-    body = list(rows)
-    return "\n".join(table([header, *body], markdown=True)) if body else ""
-
-
-def _gpu(gpu: Gpu) -> list[str]:
-    faults = [gpu.fault, f"{gpu.ecc_errors} uncorrected ECC errors" if gpu.ecc_errors else None]
-    return [
-        str(gpu.index),
-        _text(gpu.name),
-        f"{size(gpu.used)} of {size(gpu.total)}" if gpu.total and gpu.used is not None else "unknown",
-        "unknown" if gpu.utilization is None else f"{gpu.utilization}%",
-        "unknown" if gpu.temperature is None else f"{gpu.temperature} C",
-        _text("; ".join(fault for fault in faults if fault)) or "none",
+def _gpu(gpu: Gpu) -> str:
+    facts = [
+        f"{size(gpu.used)} of {size(gpu.total)}" if gpu.total and gpu.used is not None else "memory unknown",
+        None if gpu.utilization is None else f"{gpu.utilization}% busy",
+        None if gpu.temperature is None else f"{gpu.temperature} C",
+        gpu.fault,
+        f"{gpu.ecc_errors} uncorrected ECC errors" if gpu.ecc_errors else None,
     ]
+    return _text(f"GPU {gpu.index}, {gpu.name}: {', '.join(filter(None, facts))}")
