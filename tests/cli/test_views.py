@@ -11,7 +11,7 @@ from vguard.cli.views.incidents import incident_markdown, incident_table
 from vguard.cli.views.status import status_text
 from vguard.core.documents import status_document
 from vguard.core.failure import Evidence
-from vguard.core.status import Quarantined
+from vguard.core.status import ActiveWarning, Load, Quarantined, WarningKind
 from vguard.store import codec, discovery
 
 NASTY = "\x1b]0;title\x07\r```\n# heading <img src=x> [a](b) | \u202e"
@@ -51,6 +51,15 @@ def test_the_shields_suspects_and_quarantine_show_while_it_runs():
         "             `vguard reset` lifts the quarantine\n"
     ) in shown(status)
     assert "Refused" not in shown(status, running=False)
+
+
+def test_the_load_and_the_warnings():
+    warning = ActiveWarning(WarningKind.OVERLOADED, f"38 wait{NASTY}", 1767280000 - 180)
+    text = click.unstyle(shown(replace(STATUS, load=Load(12, 38, 0.996, 7, 1840.2, 9100), warnings=(warning,))))
+    assert text.startswith("8000: serving for 3 h 5 min, degraded, with a warning\n")
+    assert "  Warnings   overloaded, for 3 min: 38 wait\\x1b" in text
+    assert "  Load       12 running, 38 waiting, KV cache 100%, 7 preempted, 1,840 tokens/s out, 9,100 in\n" in text
+    assert "  Load       0 running, 0 waiting, 0 preempted\n" in shown(replace(STATUS, load=Load(0, 0)))
 
 
 def test_an_ended_instance_shows_why_and_no_stale_readings():

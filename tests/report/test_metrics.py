@@ -5,6 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.report.values import EVENTFUL, STARTING
 from vguard import __version__
 from vguard.core.failure import Cause
+from vguard.core.status import WarningKind
 from vguard.report.metrics import render_metrics
 
 
@@ -27,6 +28,7 @@ def test_the_values_of_an_eventful_life():
         ("vguard_restarts_total", "hang"): 1,
         ("vguard_outage_seconds_total",): 71.5,
         ("vguard_degraded",): 1,
+        ("vguard_warning", "overloaded"): 1,
         ("vguard_gpu_memory_used_bytes", "2", "GPU-aa"): 72 * 2**30,
         ("vguard_gpu_memory_total_bytes", "2", "GPU-aa"): 80 * 2**30,
         ("vguard_shield_requests_total", "held"): 4,
@@ -39,6 +41,11 @@ def test_every_cause_is_there_before_it_happens():
     found = samples(STARTING)
     assert [found["vguard_restarts_total", cause.value] for cause in Cause] == [0] * len(Cause)
     assert (found["vguard_degraded",], found["vguard_hangs_unseen",]) == (0, 0)
+
+
+def test_every_kind_of_warning_is_there_before_it_happens():
+    found = samples(STARTING)
+    assert [found["vguard_warning", kind.value] for kind in WarningKind] == [0] * len(WarningKind)
 
 
 def test_memory_that_the_driver_withholds_is_absent_and_not_zero():

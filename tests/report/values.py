@@ -9,7 +9,7 @@ import pytest
 from vguard.core.failure import Cause, Evidence
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Change
-from vguard.core.status import Incident, Status
+from vguard.core.status import ActiveWarning, Incident, Status, WarningKind
 
 FEWER = Change("--max-num-seqs", 256, 64, "less memory for each step")
 OOM = Incident(
@@ -23,6 +23,7 @@ OOM = Incident(
     evidence=(Evidence(7, "torch.OutOfMemoryError: CUDA out of memory."),),
     changes=(FEWER,),
 )
+OVERLOADED = ActiveWarning(WarningKind.OVERLOADED, "38 requests wait", 1780478200.0)
 STARTING = Status(name="8000", state="starting", pid=41, started_at=1780478000.0, vllm_version="0.35.0")
 SERVING = replace(STARTING, state="serving", serving_since=1780478100.0)
 RESTARTING = replace(STARTING, state="restarting", reason="gpu_oom", restarts=1, incidents=(OOM,))
@@ -34,6 +35,7 @@ EVENTFUL = replace(
     degraded=(FEWER,),
     incidents=(OOM,),
     outage_seconds=71.5,
+    warnings=(OVERLOADED,),
     gpus=(Gpu(2, "GPU-aa", "H100", total=80 * 2**30, used=72 * 2**30), Gpu(3, "GPU-bb", "GB10")),
     shield={"held": 4, "replayed": 2, "continued": 1, "quarantined": 0},
 )

@@ -1,5 +1,6 @@
 """What one probe or one reading shows of a running vLLM. Watchers take these, and the judges weigh them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
@@ -41,6 +42,19 @@ class EngineSample:
     generated: float = 0.0
     requests: float = 0.0  # running and waiting
     asleep: bool = False
+    prompt: float = 0.0  # tokens
+    waiting: float = 0.0
+    deferred: float = 0.0  # of those waiting: not for room, but for an adapter, a grammar or a KV transfer
+    cache_used: float | None = None  # from 0 to 1
+    preemptions: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scrape:
+    """One reading of a server's `/metrics`."""
+
+    at: float
+    engines: Mapping[str, EngineSample]  # empty if it failed, or if the server has no engine metrics
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Literal
 
 from vguard.core.failure import Cause, Evidence, Phase
@@ -40,6 +41,34 @@ class Quarantined:
     until: float
 
 
+class WarningKind(str, Enum):
+    """The values are part of the contract: they are in the JSON, and label a metric."""
+
+    OVERLOADED = "overloaded"
+    HOST_MEMORY_GROWING = "host_memory_growing"
+
+
+@dataclass(frozen=True)
+class ActiveWarning:
+    """Something that is amiss with a serving vLLM, and that is no reason to restart it."""
+
+    kind: WarningKind
+    text: str  # with the present figures, and what would help. Never quotes the log or an answer
+    since: float
+
+
+@dataclass(frozen=True)
+class Load:
+    """How busy vLLM is by its own metrics, over all of its engines."""
+
+    running: int
+    waiting: int
+    kv_cache_used: float | None = None  # from 0 to 1, of the fullest engine
+    preemptions: int = 0  # since this vLLM started
+    tokens_per_second: float | None = None  # generated; None until there are two readings
+    prompt_tokens_per_second: float | None = None
+
+
 @dataclass(frozen=True)
 class Status:
     name: str
@@ -58,6 +87,8 @@ class Status:
     incidents: tuple[Incident, ...] = ()  # the last few, oldest first
     outage_seconds: float = 0.0  # in all, since vguard started
     gpus: tuple[Gpu, ...] = ()
+    load: Load | None = None  # None unless vLLM serves and its metrics are fresh
+    warnings: tuple[ActiveWarning, ...] = ()  # of the start that serves, oldest first
     hangs_unseen: str | None = None  # why hangs cannot be seen for this launch
     shield: Mapping[str, int] | None = None  # counts of what the shield did, by `shield.config.COUNTS`
     isolating: int = 0  # suspects that the shield runs one at a time, while other requests wait
@@ -72,6 +103,7 @@ class Status:
 class Notice:
     """A moment that people want to hear of."""
 
-    kind: Literal["incident", "recovery", "give_up"]
+    kind: Literal["incident", "recovery", "give_up", "warning", "warning_cleared"]
     text: str
     incident: Incident | None = None
+    warning: ActiveWarning | None = None

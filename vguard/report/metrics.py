@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from vguard import __version__
 from vguard.core.failure import Cause
-from vguard.core.status import PublicState, Status
+from vguard.core.status import PublicState, Status, WarningKind
 from vguard.core.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -55,6 +55,11 @@ def _instance(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "vguard_hangs_unseen", "1 if vguard cannot notice a hang of this launch.", status.hangs_unseen is not None
     )
+
+    warning = GaugeMetricFamily("vguard_warning", "1 while there is a warning of this kind.", labels=["kind"])
+    for kind in WarningKind:
+        warning.add_metric([kind.value], any(one.kind is kind for one in status.warnings))
+    yield warning
 
 
 def _gpus(status: Status) -> Iterator[Metric]:

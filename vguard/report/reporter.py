@@ -13,7 +13,7 @@ class Reporter:
         """At each change, and about once a second for as long as the loop turns."""
 
     def notify(self, notice: Notice) -> None:
-        """At each incident, recovery and give-up."""
+        """At each incident, recovery and give-up, and as a warning begins and ends."""
 
     async def close(self) -> None:
         """Before vguard exits, after the last `show`. It is given a few seconds."""

@@ -1,4 +1,4 @@
-"""Posts each incident, recovery and give-up to a URL."""
+"""Posts each incident, recovery, warning and give-up to a URL."""
 
 import asyncio
 import ipaddress
@@ -17,7 +17,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponent
 
 from vguard import __version__
 from vguard.aio import start_thread
-from vguard.core.documents import SCHEMA, incident_document
+from vguard.core.documents import SCHEMA, incident_document, plain
 from vguard.core.status import Notice
 from vguard.core.text import printable
 from vguard.report.reporter import Reporter
@@ -116,6 +116,7 @@ def webhook_body(notice: Notice, name: str, host: str, now: float) -> dict[str, 
         "text": text,
         "content": text[:_DISCORD_CHARACTERS],  # Discord rejects a body without it
         "incident": incident_document(notice.incident) if notice.incident else None,
+        "warning": plain(notice.warning),
     }
 
 

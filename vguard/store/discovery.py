@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from vguard.core.documents import SCHEMA, Document, plain
 from vguard.core.history import History
-from vguard.core.status import PublicState, Quarantined
+from vguard.core.status import Load, PublicState, Quarantined
 from vguard.store import codec, control, files, lock, paths
 
 
@@ -34,6 +34,13 @@ class GpuLine:
 
 
 @dataclass(frozen=True)
+class WarningLine:
+    kind: str  # a later vguard may have more kinds
+    text: str
+    since: float
+
+
+@dataclass(frozen=True)
 class StatusSummary:
     """The status document with its types checked."""
 
@@ -55,6 +62,8 @@ class StatusSummary:
     fixes: dict[str, dict[str, Any]] = field(default_factory=dict)
     incidents: tuple[IncidentLine, ...] = ()
     gpus: tuple[GpuLine, ...] = ()
+    load: Load | None = None
+    warnings: tuple[WarningLine, ...] = ()
     hangs_unseen: str | None = None
     shield: dict[str, int] | None = None
     isolating: int = 0
@@ -128,6 +137,7 @@ def look(folder: Path) -> Instance:
         return _instance(folder, False, saved)
     reason = f"vguard ended while {saved['state']} and did not say why: it was killed, or its host went down"
     saved.update(state="failed", reason=reason, stage=None, serving_since=None, vllm_pid=None, gpus=[])
+    saved.update(load=None, warnings=[])
     return _instance(folder, False, saved)
 
 

@@ -140,6 +140,7 @@ class Journal:
         if self._down_since is not None and (serving or state.run_state is RunState.ENDED):
             self._past_outages, self._down_since = self._past_outages + now - self._down_since, None
         recovered = self._end_outage() if serving and before.state != "serving" else None
+        warnings = tuple(replace(one, text=self._scrub(one.text)) for one in current.warnings)
         self._status = replace(
             current,
             name=before.name,
@@ -150,6 +151,8 @@ class Journal:
             restarts_by_cause=dict(self._causes),
             degraded=self.masked(current.degraded),
             fixes=self.masked(current.fixes),
+            load=current.load if serving else None,
+            warnings=warnings if serving else (),
             incidents=tuple(self._incidents.values())[-RECENT:],
             outage_seconds=self._past_outages + (0 if self._down_since is None else now - self._down_since),
         )
@@ -161,12 +164,29 @@ class Journal:
                 reporter.show(self._status)
         if recovered:
             self._notify(recovered)
+        self._announce_warnings(before)
         if state.run_state is RunState.ENDED and state.outcome and before.exit_status is None:
             last = self._incidents.get(self._open[-1]) if self._open else None
             self._notify(Notice("give_up", f"gave up with status {state.outcome}: {self._status.reason}", last))
 
     def masked(self, changes: Sequence[Change]) -> tuple[Change, ...]:
         return tuple(map(self._scrub.change, changes))
+
+    def _announce_warnings(self, before: Status) -> None:
+        old, new = ({(one.kind, one.since): one for one in status.warnings} for status in (before, self._status))
+        same_start = self._status.state == "serving" and self._status.vllm_pid == before.vllm_pid
+        for warning in (old[key] for key in old if key not in new):
+            lasted = duration(max(0.0, time.time() - warning.since))
+            text = f"warning cleared: {warning.kind.value}, after {lasted}"
+            if same_start:
+                log.info(text)
+            else:
+                text += ", since that vLLM no longer serves"
+            self._notify(Notice("warning_cleared", text, warning=warning))
+        for warning in (new[key] for key in new if key not in old):
+            text = f"warning: {warning.kind.value}: {warning.text}"
+            log.warning(text)
+            self._notify(Notice("warning", text, warning=warning))
 
     def _end_outage(self) -> Notice | None:
         ended = [self._incidents[key] for key in self._open]

@@ -264,6 +264,8 @@ class Supervisor:
             isolating=self._shield.isolating,
             quarantine=self._shield.quarantine,
             gpus=self._gpus.gpus,
+            load=seen.load,
+            warnings=tuple(seen.warnings.values()),
             hangs_unseen=seen.hangs_unseen,
             vllm_pid=attempt.engine.pid if attempt and state.run_state is not RunState.ENDED else None,
             vllm_version=str(base.version) if base.version else None,

@@ -1,9 +1,12 @@
 """What a watcher is given: one running vLLM to look at, and the ways to report what it saw."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vguard.core.samples import Scrape
+from vguard.core.status import ActiveWarning, Load, WarningKind
 from vguard.engine.engine import Engine
 from vguard.host.gpu.monitor import GpuMonitor
 from vguard.policy.events import Event
@@ -28,6 +31,9 @@ class Observations:
     awaits: str | None = None  # the rank that a follower has yet to reach
     idle_since: float | None = None  # on `WatchContext.clock`; None unless the engine is known to have no work
     losses: list[ProcessLoss] = field(default_factory=list)  # while it served
+    scrapes: dict[int, Scrape] = field(default_factory=dict)  # the hang watcher's last of each port
+    load: Load | None = None
+    warnings: dict[WarningKind, ActiveWarning] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,3 +44,11 @@ class WatchContext:
     seen: Observations
     clock: Callable[[], float]  # monotonic seconds; stands still while vguard is stopped or its output is blocked
     report: Callable[[Event], None]  # to the state machine. In observe mode a watcher outlives the death it reports
+
+    def set_warning(self, kind: WarningKind, text: str | None) -> None:
+        """Raises the warning, rewords it, or with None clears it. The journal announces only its beginning and end."""
+        warnings = self.seen.warnings
+        if text is None:
+            warnings.pop(kind, None)
+        else:
+            warnings[kind] = ActiveWarning(kind, text, warnings[kind].since if kind in warnings else time.time())

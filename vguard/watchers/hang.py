@@ -11,7 +11,7 @@ import httpx
 import psutil
 
 from vguard.aio import in_thread, to_next_beat
-from vguard.core.samples import CpuUse
+from vguard.core.samples import CpuUse, Scrape
 from vguard.core.text import duration
 from vguard.engine.probes.metrics import scrape
 from vguard.engine.probes.token_probe import TokenProbe
@@ -192,6 +192,7 @@ class _HangWatcher:
         )
         log.debug(f"/metrics: {'no answer' if samples is None else samples or 'no engine metrics'}")
         judge.scraped(self._clock(), samples)
+        self._watch.seen.scrapes[server.port] = Scrape(self._clock(), samples or {})
 
     async def _ask(self, server: _WatchedServer, rank: str | None) -> None:
         answer = await server.probe.ask(rank, server.judge.stream_opened)

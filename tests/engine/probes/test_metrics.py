@@ -45,6 +45,16 @@ def test_what_is_progress(name, moves):
     assert (before[""].progress != after[""].progress) == moves
 
 
+@pytest.mark.parametrize("caches", [["gpu"], ["gpu", "kv"], ["kv"]])
+def test_the_load_under_each_name_of_the_cache(caches):
+    text = TWO_ENGINES + 'vllm:num_preemptions_total{engine="0"} 7\nvllm:prompt_tokens_total{engine="0"} 90\n'
+    text += 'vllm:num_requests_waiting_by_reason{engine="0",reason="deferred"} 1\n'
+    text += "".join(f'vllm:{name}_cache_usage_perc{{engine="0"}} 0.75\n' for name in caches)
+    busy, other = parse_metrics(text).values()
+    assert (busy.waiting, busy.deferred, busy.cache_used, busy.preemptions, busy.prompt) == (3, 1, 0.75, 7, 90)
+    assert other.cache_used is None
+
+
 def test_no_engine_metrics():
     assert parse_metrics('process_cpu_seconds_total 3.0\nhttp_requests_total{handler="/v1/completions"} 9.0\n') == {}
 

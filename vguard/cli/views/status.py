@@ -7,7 +7,7 @@ import click
 
 from vguard.cli.output import local_time, table
 from vguard.core.launch import show_value
-from vguard.core.status import Quarantined
+from vguard.core.status import Load, Quarantined
 from vguard.core.text import duration, printable, size
 from vguard.store.discovery import GpuLine, Instance, StatusSummary
 
@@ -20,8 +20,10 @@ def status_text(instance: Instance, now: float) -> str:
     status = instance.summary
     sections = {
         "Why": [printable(status.reason)] if status.reason else [],
+        "Warnings": [printable(f"{one.kind}, for {_since(one.since, now)}: {one.text}") for one in status.warnings],
         "vLLM": _vllm(status, instance.running),
         "vguard": _vguard(instance, now),
+        "Load": [_load(status.load)] if status.load else [],
         "Restarts": [_restarts(status)],
         "Degraded": _changes(status.degraded),
         "Corrected": _changes(status.fixes),
@@ -43,11 +45,12 @@ def _headline(status: StatusSummary, now: float) -> str:
     if status.state == "serving":
         text += f" for {_since(status.serving_since, now)}" if status.serving_since else ""
         text += ", degraded" if status.degraded else ""
+        text += ", with a warning" if status.warnings else ""
     elif status.stage and status.state in ("starting", "restarting"):
         text += f" ({printable(status.stage)})"
     elif status.exit_status is not None:
         text += f" (exit status {status.exit_status})"
-    colour = "green" if status.state == "serving" and not status.degraded else "yellow"
+    colour = "green" if status.state == "serving" and not (status.degraded or status.warnings) else "yellow"
     return f"{printable(status.name)}: " + click.style(text, "red" if status.state == "failed" else colour, bold=True)
 
 
@@ -68,6 +71,16 @@ def _vguard(instance: Instance, now: float) -> list[str]:
     if instance.running:
         return [f"up {_since(started, now)}, pid {instance.summary.pid}"]
     return [f"not running; last started {local_time(started)}"]
+
+
+def _load(load: Load) -> str:
+    parts = [f"{load.running} running", f"{load.waiting} waiting"]
+    if load.kv_cache_used is not None:
+        parts.append(f"KV cache {load.kv_cache_used:.0%}")
+    parts.append(f"{load.preemptions} preempted")
+    if load.tokens_per_second is not None:
+        parts.append(f"{load.tokens_per_second:,.0f} tokens/s out, {load.prompt_tokens_per_second or 0:,.0f} in")
+    return ", ".join(parts)
 
 
 def _restarts(status: StatusSummary) -> str:

@@ -9,13 +9,16 @@ import httpx
 
 from vguard.core.samples import EngineSample
 from vguard.engine.probes.health import request_without_timeout
+from vguard.releases import metric_names as names
 from vguard.releases import routes
-from vguard.releases.metric_names import GENERATED_TOKENS, PROGRESS, REQUESTS, SLEEP_STATE
 
 LONGEST_SCRAPE = 60.0
 
+_READ = (*names.PROGRESS, *names.REQUESTS, names.WAITING_BY_REASON, names.PREEMPTIONS, names.SLEEP_STATE)
+# Of these metrics, only the series with this label is read.
+_ONLY = {names.SLEEP_STATE: ("sleep_state", "awake"), names.WAITING_BY_REASON: ("reason", "deferred")}
 # Not prometheus_client's parser: it would read the thousands of histogram lines too, and stop at one bad line.
-_SAMPLE = re.compile(rf"\nvllm[:_]({'|'.join((*PROGRESS, *REQUESTS, SLEEP_STATE))})(?:\{{([^\n]*)\}})?[ \t]+(\S+)")
+_SAMPLE = re.compile(rf"\nvllm[:_]({'|'.join(_READ)})(?:\{{([^\n]*)\}})?[ \t]+(\S+)")
 _LABEL = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*)"')
 
 
@@ -28,19 +31,24 @@ def parse_metrics(text: str) -> dict[str, EngineSample]:
             value = float(number)
         except ValueError:
             continue
-        if math.isfinite(value) and (name != SLEEP_STATE or labels.get("sleep_state") == "awake"):
+        if math.isfinite(value) and (name not in _ONLY or _ONLY[name] in labels.items()):
             values = engines.setdefault(labels.get("engine", ""), {})
             values[name] = values.get(name, 0.0) + value
-    return {
-        engine: EngineSample(
-            progress=tuple(values.get(name, 0.0) for name in PROGRESS),
-            generated=values.get(GENERATED_TOKENS, 0.0),
-            requests=sum(values.get(name, 0.0) for name in REQUESTS),
-            asleep=values.get(SLEEP_STATE) == 0,
-        )
-        for engine, values in engines.items()
-        if any(name in values for name in PROGRESS)
-    }
+    return {engine: _sample(values) for engine, values in engines.items() if values.keys() & names.PROGRESS}
+
+
+def _sample(values: dict[str, float]) -> EngineSample:
+    return EngineSample(
+        progress=tuple(values.get(name, 0.0) for name in names.PROGRESS),
+        generated=values.get(names.GENERATED_TOKENS, 0.0),
+        requests=sum(values.get(name, 0.0) for name in names.REQUESTS),
+        asleep=values.get(names.SLEEP_STATE) == 0,
+        prompt=values.get(names.PROMPT_TOKENS, 0.0),
+        waiting=values.get(names.WAITING, 0.0),
+        deferred=values.get(names.WAITING_BY_REASON, 0.0),
+        cache_used=next((values[name] for name in names.CACHE_USED if name in values), None),
+        preemptions=values.get(names.PREEMPTIONS, 0.0),
+    )
 
 
 async def scrape(
