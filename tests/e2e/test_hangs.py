@@ -71,6 +71,23 @@ def test_a_stopped_process_is_a_hang_even_without_metrics(guard, standin, who):
     running.wait_for_line("cause: hang")
 
 
+@pytest.mark.lengthy
+def test_the_stack_of_a_stopped_process_is_read_while_its_timeout_runs(guard, standin, tmp_path):
+    py_spy = standin.executable.with_name("py-spy")
+    py_spy.write_text(
+        f"#!/bin/sh\nprintf 'heading\\nThread 1 (idle)\\n    wait_for_a_peer\\n'\ntouch {tmp_path}/read\n"
+    )
+    py_spy.chmod(0o755)
+    running = guard.serve()
+    running.wait_until_serving()
+    os.kill(standin.starts[0]["children"][0], signal.SIGSTOP)
+    running.wait_until((tmp_path / "read").exists, "py-spy")
+    scrapes = running.stdout.count("GET /metrics")
+    running.wait_for_line("cause: hang")
+    assert running.stdout.count("GET /metrics") > scrapes, "vguard went on watching after that"
+    assert "wait_for_a_peer" in incident(running)
+
+
 def test_without_metrics_idle_gpus_turn_a_warning_into_a_restart(guard, standin, nvml):
     nvml.add(used=GIB, utilization=100)
     standin.script({"plugin": "hangs", "spins_after": 0})

@@ -1,14 +1,14 @@
 """The judge against a made-up server and a made-up clock."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vguard.core.gpu import Gpu
-from vguard.core.samples import CpuUse, EngineSample, ProbeAnswer, ProbeOutcome
+from vguard.core.samples import CpuUse, EngineSample, ProbeAnswer, ProbeOutcome, StoppedProcess
 from vguard.core.version import Version
 from vguard.launch.read import read_command
 from vguard.policy.hang.judge import CheckLoop, CheckTokenizer, HangJudge, ProbeEngine, ReportHang, ScrapeMetrics, Warn
@@ -37,16 +37,18 @@ class Core:
 class World:
     STEP = 0.5
 
-    def __init__(self, timeout=None, engines=1, step_timeout=300, all_local=True, **state):
+    def __init__(self, timeout=None, engines=1, step_timeout=300, all_local=True, has_spare=False, **state):
         self.now = 1000.0
-        self.judge = HangJudge(HangTimeouts.of(timeout, step_timeout, all_local), self.now)
+        self.judge = HangJudge(
+            replace(HangTimeouts.of(timeout, step_timeout, all_local), has_spare=has_spare), self.now
+        )
         self.cores = [Core() for _ in range(engines)]
         self.core = self.cores[0]
         self.metrics = self.answers = self.obeys_rank = True
         self.asleep = self.gpus_idle = self.queue_is_long = self.prefills = self.metrics_fail = False
         self.streams = True  # False for a pooling model, whose probe has no early status line
         self.flood = None  # where clients' text queues: "tokenize", "route" (the probe's own) or "both"
-        self.engine_spins = self.api_server_works = self.logs = False
+        self.engine_spins = self.api_server_works = self.logs = self.compiles = self.all_stopped = False
         self.stopped = self.reply = self.loop = self.long_call = None
         self.asks, self.warnings, self.verdicts, self.pending = [], [], [], {}
         self.set(**state)
@@ -61,7 +63,8 @@ class World:
         while self.now < began + seconds:
             self.now += self.STEP
             self._work()
-            self.judge.saw_host(self.now, self.stopped, self.gpus_idle)
+            stopped = self.stopped and StoppedProcess(self.stopped, self.all_stopped)
+            self.judge.saw_host(self.now, stopped, self.gpus_idle, self.compiles)
             works = self.engine_spins or any(core.requests and not core.frozen for core in self.cores)
             api_server = self.STEP * bool(self.flood or self.api_server_works)
             self.judge.saw_cpu(self.now, CpuUse(self.STEP, api_server, self.STEP * works))
@@ -154,10 +157,13 @@ def test_a_request_between_two_scrapes_ends_the_idle_time():
         ({}, {}, 330, 375),
         ({"step_timeout": 40}, {}, 330, 375),
         ({"step_timeout": 1200}, {}, 1230, 1275),
-        ({}, {"stopped": "EngineCore"}, 20, 24),
-        ({}, {"stopped": "vllm", "answers": False}, 20, 24),
-        ({}, {"stopped": "EngineCore", "metrics": False}, 20, 28),
+        ({}, {"stopped": "EngineCore"}, 5, 6),
+        ({}, {"stopped": "vllm", "answers": False}, 5, 6),
+        ({}, {"stopped": "vllm", "answers": False, "all_stopped": True}, 20, 21),
+        ({}, {"stopped": "EngineCore", "metrics": False}, 5, 6),
         ({}, {"gpus_idle": True}, 90, 135),
+        ({}, {"gpus_idle": True, "compiles": True}, 330, 375),
+        ({"has_spare": True}, {}, 330, 340),
         ({}, {"gpus_idle": True, "metrics": False}, 90, 160),
         ({"all_local": False}, {"gpus_idle": True}, 330, 375),
         ({}, {"answers": False}, 330, 375),
@@ -165,7 +171,7 @@ def test_a_request_between_two_scrapes_ends_the_idle_time():
         ({}, {"streams": False}, 330, 380),
         ({}, {"metrics_fail": True}, 330, 380),
         ({}, {"flood": "tokenize"}, 330, 375),
-        ({}, {"flood": "both", "stopped": "EngineCore"}, 20, 24),
+        ({}, {"flood": "both", "stopped": "EngineCore"}, 5, 6),
         ({}, {"flood": "both", "loop": LOOP_SILENT}, 330, 400),
         ({"timeout": 5}, {}, 5, 10),
         ({"timeout": 900}, {"stopped": "EngineCore", "gpus_idle": True}, 900, 910),
@@ -194,9 +200,9 @@ def test_evidence_must_last():
     world.core.frozen = True
     for _ in range(3):
         world.set(stopped="Worker", gpus_idle=True)
-        assert world.run(19) is None
+        assert world.run(4) is None
         world.set(stopped=None)
-        assert world.run(69) is None
+        assert world.run(84) is None
         world.set(gpus_idle=False)
         assert world.run(1) is None
 
@@ -209,7 +215,71 @@ def test_an_engine_that_is_stopped_just_after_its_work_began(idle):
     world.core.requests = 3
     world.run(0.5)
     world.core.frozen, world.stopped = True, "EngineCore"
-    assert 20 <= world.run(100) <= 25
+    assert 5 <= world.run(100) <= 6
+
+
+def test_a_paused_server_whose_processes_are_continued_one_by_one():
+    world = busy()
+    world.core.frozen = True
+    world.set(stopped="vllm", all_stopped=True, answers=False)
+    assert world.run(15) is None
+    world.set(stopped="EngineCore", all_stopped=False, answers=True)
+    assert world.run(4) is None
+    world.core.frozen, world.stopped = False, None
+    assert world.run(60) is None
+
+
+def time_to_doubt(world, most=300):
+    began = world.now
+    while world.judge.doubt is None and world.now < began + most:
+        assert world.run(World.STEP) is None
+    return world.judge.doubt and world.now - began
+
+
+@pytest.mark.parametrize("start", [World, busy])
+def test_with_a_spare_a_frozen_engine_is_in_doubt_long_before_it_hangs(start):
+    world = start(has_spare=True)
+    assert time_to_doubt(world) is None
+    world.core.frozen = True
+    assert 10 <= time_to_doubt(world) <= 17
+    world.core.frozen = False
+    world.run(3)
+    assert world.judge.doubt is None
+
+
+def test_doubt_allows_ten_times_the_longest_wait_that_was_survived():
+    world = busy(has_spare=True)
+    world.core.frozen = True
+    assert time_to_doubt(world, 10) is None
+    world.core.frozen = False
+    world.run(10)
+    world.core.frozen = True
+    assert 40 <= time_to_doubt(world) <= 100
+
+
+def test_a_compiler_puts_doubt_off_and_its_time_does_not_count_as_a_slow_step():
+    world = busy(has_spare=True)
+    world.core.frozen, world.compiles = True, True
+    assert time_to_doubt(world) is None
+    world.core.frozen = world.compiles = False
+    world.run(10)
+    world.core.frozen = True
+    assert time_to_doubt(world) <= 17
+
+
+@pytest.mark.parametrize(
+    "state",
+    [{"metrics": False}, {"asleep": True}, {"reply": ASLEEP}, {"reply": REFUSED}, {"flood": "both"}, {"long_call": 1}],
+    ids=str,
+)
+def test_no_doubt_unless_the_probe_waits_at_an_engine_that_is_known_to_stand_still(state):
+    world = busy(has_spare=True, **state)
+    world.core.frozen = True
+    assert time_to_doubt(world) is None
+
+
+def test_a_long_queue_raises_no_doubt():
+    assert time_to_doubt(busy(has_spare=True, queue_is_long=True, prefills=True)) is None
 
 
 def test_a_stopped_process_that_the_engine_does_not_need():
@@ -487,7 +557,7 @@ def test_a_stopped_data_parallel_engine_that_shows_no_requests():
     world.core.requests = 50
     world.run(60)
     world.cores[2].frozen, world.stopped = True, "EngineCore_DP2"
-    assert world.run(30) >= 20
+    assert world.run(30) >= 5
 
 
 HEALTHY = st.fixed_dictionaries(

@@ -58,6 +58,14 @@ class Scrape:
 
 
 @dataclass(frozen=True)
+class StoppedProcess:
+    """One of vLLM's processes that a signal has stopped."""
+
+    name: str
+    with_all_others: bool = False
+
+
+@dataclass(frozen=True)
 class CpuUse:
     """Seconds of CPU time that vLLM's processes used between two looks."""
 

@@ -30,6 +30,7 @@ class Observations:
     hangs_unseen: str | None = None
     awaits: str | None = None  # the rank that a follower has yet to reach
     idle_since: float | None = None  # on `WatchContext.clock`; None unless the engine is known to have no work
+    has_generated: bool = False  # it has given a sound answer to a request of vguard's
     losses: list[ProcessLoss] = field(default_factory=list)  # while it served
     scrapes: dict[int, Scrape] = field(default_factory=dict)  # the hang watcher's last of each port
     load: Load | None = None
@@ -44,6 +45,8 @@ class WatchContext:
     seen: Observations
     clock: Callable[[], float]  # monotonic seconds; stands still while vguard is stopped or its output is blocked
     report: Callable[[Event], None]  # to the state machine. In observe mode a watcher outlives the death it reports
+    doubt: Callable[[str | None], None] = lambda reason: None  # told why the engine is probably stuck; None: it is not
+    has_spare: bool = False  # the launch keeps a hot spare, so an early doubt is worth frequent probes
 
     def set_warning(self, kind: WarningKind, text: str | None) -> None:
         """Raises the warning, rewords it, or with None clears it. The journal announces only its beginning and end."""

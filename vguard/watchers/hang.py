@@ -11,7 +11,8 @@ import httpx
 import psutil
 
 from vguard.aio import in_thread, to_next_beat
-from vguard.core.samples import CpuUse, Scrape
+from vguard.core.failure import Hang
+from vguard.core.samples import CpuUse, ProbeOutcome, Scrape, StoppedProcess
 from vguard.core.text import duration
 from vguard.engine.probes.metrics import scrape
 from vguard.engine.probes.token_probe import TokenProbe
@@ -37,6 +38,8 @@ from vguard.watchers.hang_evidence import gather_evidence
 
 log = logging.getLogger(__name__)
 
+_TICK_WHILE_STOPPED = 0.2
+
 
 async def watch_hangs(watch: WatchContext) -> None:
     if watch.settings.hang_timeout == 0:
@@ -49,6 +52,7 @@ async def watch_hangs(watch: WatchContext) -> None:
             await _HangWatcher(watch).run()
         except Exception:
             watch.seen.hangs_unseen, watch.seen.idle_since = "the watcher for them failed", None
+            watch.doubt(None)
             raise
 
 
@@ -68,7 +72,8 @@ class _HangWatcher:
     def __init__(self, watch: WatchContext) -> None:
         self._watch, self._engine, self._clock = watch, watch.engine, watch.clock
         launch, gpu_count = watch.engine.launch, len(watch.gpus.gpus) or None
-        self._timeouts = HangTimeouts.for_launch(watch.settings.hang_timeout, launch, gpu_count)
+        timeouts = HangTimeouts.for_launch(watch.settings.hang_timeout, launch, gpu_count)
+        self._timeouts = replace(timeouts, has_spare=watch.has_spare)
         self._all_local = is_all_local(launch, gpu_count)
         self._servers = [
             _WatchedServer(
@@ -82,7 +87,9 @@ class _HangWatcher:
         self._judges = [server.judge for server in self._servers]
         self._tick = max(0.05, min(1.0, self._timeouts.scrape_interval))
         self._jobs: dict[str, asyncio.Task[None]] = {}
-        self._stopped: str | None = None
+        self._stopped: StoppedProcess | None = None
+        self._early_evidence: asyncio.Task[tuple[str, ...]] | None = None
+        self._doubts = False
         self._compiling = False
         self._last_output = watch.engine.log.last_output
         self._said: set[str] = set()
@@ -99,21 +106,21 @@ class _HangWatcher:
         try:
             while True:
                 self._turn()
-                await asyncio.wait(
-                    self._jobs.values(), timeout=to_next_beat(self._tick), return_when=asyncio.FIRST_COMPLETED
-                )
+                pause = to_next_beat(min(self._tick, _TICK_WHILE_STOPPED) if self._stopped else self._tick)
+                await asyncio.wait(self._jobs.values(), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
                 for name in [name for name, job in self._jobs.items() if job.done()]:
                     self._jobs.pop(name).result()
         finally:
-            for job in self._jobs.values():
+            for job in filter(None, (*self._jobs.values(), self._early_evidence)):
                 job.cancel()
 
     def _turn(self) -> None:
         seen, now = self._watch.seen, self._clock()
-        gpus_idle = gpus_are_idle(self._watch.gpus.gpus) and not self._compiling
+        gpus_idle = gpus_are_idle(self._watch.gpus.gpus)
+        self._gather_evidence_early()
         last_output, self._last_output = self._last_output, self._engine.log.last_output
         for server in self._servers:
-            server.judge.saw_host(now, self._stopped, gpus_idle)
+            server.judge.saw_host(now, self._stopped, gpus_idle, self._compiling)
             server.judge.saw_long_call(now, self._engine.log.long_calls.under_way)
             if self._last_output != last_output:
                 server.judge.saw_output(now)
@@ -126,6 +133,21 @@ class _HangWatcher:
             self._said.add(seen.hangs_unseen)
             log.warning(f"hangs cannot be seen: {seen.hangs_unseen}")
         self._pass_on_proof_of_life(now)
+        self._pass_on_doubt()
+
+    def _gather_evidence_early(self) -> None:
+        """A stopped process does not change, so its stack is read while the timeout runs."""
+        if self._stopped and any(judge.is_stalled for judge in self._judges):
+            self._early_evidence = self._early_evidence or asyncio.create_task(gather_evidence(self._watch))
+        else:
+            self._early_evidence = None  # it ends by itself within seconds
+
+    def _pass_on_doubt(self) -> None:
+        reason = next(filter(None, (judge.doubt for judge in self._judges)), None)
+        if self._doubts != (reason is not None):
+            self._doubts = reason is not None
+            log.debug(f"in doubt: {reason}" if reason else "the engine is no longer in doubt")
+            self._watch.doubt(reason)
 
     def _pass_on_proof_of_life(self, now: float) -> None:
         """Errors that the engine went on working after must not be blamed for its next failure."""
@@ -177,9 +199,11 @@ class _HangWatcher:
                 if looked_at is not None:
                     self._tell_cpu_use(snapshot.cpu_use(before, looks, self._clock() - looked_at, engines))
                 before, looked_at = looks, self._clock()
+                if self._stopped:
+                    self._turn()  # its time runs from now, and not from the next beat
             else:
                 looked_at = None
-            await asyncio.sleep(to_next_beat(self._tick * (1 if self._stopped or self._tick < 1 else 2)))
+            await asyncio.sleep(to_next_beat(self._tick))
 
     def _tell_cpu_use(self, use: CpuUse) -> None:
         for judge in self._judges:
@@ -197,6 +221,7 @@ class _HangWatcher:
     async def _ask(self, server: _WatchedServer, rank: str | None) -> None:
         answer = await server.probe.ask(rank, server.judge.stream_opened)
         log.debug(f"one-token request: {answer.outcome.value} {answer.detail}".rstrip())
+        self._watch.seen.has_generated |= answer.outcome is ProbeOutcome.SERVED
         server.judge.answered(self._clock(), answer)
 
     async def _check_tokenizer(self, server: _WatchedServer) -> None:
@@ -210,6 +235,6 @@ class _HangWatcher:
         server.judge.loop_checked(self._clock(), answer)
 
     async def _report(self, server: _WatchedServer, reason: str) -> None:
-        hang = await gather_evidence(self._watch, reason)
+        hang = Hang(reason, await (self._early_evidence or gather_evidence(self._watch)))
         if server.judge.is_hung:  # it may have come back meanwhile
             self._watch.report(Died("vLLM hangs", hang=hang))

@@ -3,7 +3,6 @@
 import asyncio
 
 from vguard.aio import in_thread
-from vguard.core.failure import Hang
 from vguard.engine.process import snapshot
 from vguard.watchers.base import WatchContext
 
@@ -11,7 +10,7 @@ from vguard.watchers.base import WatchContext
 _SECONDS = 3.0
 
 
-async def gather_evidence(watch: WatchContext, reason: str) -> Hang:
+async def gather_evidence(watch: WatchContext) -> tuple[str, ...]:
     """Never fails: a hang is dealt with even if nothing can be learnt about it."""
     processes, launch = watch.engine.processes(), watch.engine.launch
     states = asyncio.create_task(in_thread(lambda: snapshot.describe_processes(processes)))
@@ -30,4 +29,4 @@ async def gather_evidence(watch: WatchContext, reason: str) -> Hang:
         return [f"no {what}: {job.exception()!r}"] if job.exception() else job.result()
 
     gpus = snapshot.describe_gpus(watch.gpus.gpus) or [f"no GPU figures: {watch.gpus.trouble or 'none were read'}"]
-    return Hang(reason, (*lines(states, "process states"), *gpus, *lines(stacks, "Python stacks")))
+    return (*lines(states, "process states"), *gpus, *lines(stacks, "Python stacks"))

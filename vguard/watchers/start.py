@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 from vguard.aio import in_thread
+from vguard.core.failure import Hang
 from vguard.engine.process.snapshot import traffic_of
 from vguard.policy.events import Died
 from vguard.policy.start import StartJudge
@@ -39,7 +40,7 @@ async def watch_start(watch: WatchContext) -> None:
                 shown, seen.progressed_at = judge.progressed_at, time.time()
             if reason := judge.stuck(watch.clock()):
                 milestones = output.milestones
-                hang = await gather_evidence(watch, reason)
+                hang = Hang(reason, await gather_evidence(watch))
                 if (shown, milestones) == (judge.progressed_at, output.milestones):
                     watch.report(Died("vLLM hangs", hang=hang))
             await asyncio.sleep(_TICK)

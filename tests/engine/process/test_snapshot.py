@@ -58,10 +58,24 @@ def test_roles(command, role):
 def test_a_stopped_process(child):
     assert snapshot.stopped_process(snapshot.look_at([child])) is None
     child.suspend()
-    name = wait_for(lambda: snapshot.stopped_process(snapshot.look_at([child])), "the stop")
+    name = wait_for(lambda: snapshot.stopped_process(snapshot.look_at([child])), "the stop").name
     assert name.endswith(f"(pid {child.pid})")
     (line,) = snapshot.describe_processes([child], over=0.01)
     assert line.startswith(f"{name}: stopped, CPU time ")
+
+
+@pytest.mark.parametrize(
+    ("states", "with_all_others"),
+    [
+        (("sleeping", "stopped"), False),
+        (("stopped", "stopped"), True),
+        (("sleeping", psutil.STATUS_TRACING_STOP), None),
+    ],
+)
+def test_a_stop_by_a_signal_of_one_process_or_of_all_and_by_a_tracer(states, with_all_others):
+    looks = [snapshot.ProcessSnapshot((pid, pid), "python", "engine", state, 0) for pid, state in enumerate(states)]
+    stopped = snapshot.stopped_process([*looks, snapshot.ProcessSnapshot((9, 9), "bash", "other", "sleeping", 0)])
+    assert (stopped and stopped.with_all_others) is with_all_others
 
 
 @pytest.mark.parametrize("name", ["python", "vllm-rs"])

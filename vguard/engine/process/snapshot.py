@@ -19,7 +19,7 @@ import psutil
 
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Launch
-from vguard.core.samples import CpuUse, ProcessIo, ProcessKey
+from vguard.core.samples import CpuUse, ProcessIo, ProcessKey, StoppedProcess
 from vguard.core.text import size
 from vguard.host.procfs import ProcessStat, read_stat
 
@@ -79,16 +79,11 @@ def look_at(processes: Sequence[psutil.Process]) -> list[ProcessSnapshot]:
     return snapshots
 
 
-def stopped_process(snapshots: Sequence[ProcessSnapshot]) -> str | None:
+def stopped_process(snapshots: Sequence[ProcessSnapshot]) -> StoppedProcess | None:
     """An engine process that a signal has stopped. One that a profiler or a debugger has paused does not count."""
-    return next(
-        (
-            str(snapshot)
-            for snapshot in snapshots
-            if snapshot.role == "engine" and snapshot.state == psutil.STATUS_STOPPED
-        ),
-        None,
-    )
+    engines = [snapshot for snapshot in snapshots if snapshot.role == "engine"]
+    stopped = [snapshot for snapshot in engines if snapshot.state == psutil.STATUS_STOPPED]
+    return StoppedProcess(str(stopped[0]), len(stopped) == len(engines)) if stopped else None
 
 
 def is_compiling(before: Sequence[ProcessSnapshot], now: Sequence[ProcessSnapshot]) -> bool:

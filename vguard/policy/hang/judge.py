@@ -7,6 +7,7 @@
 A probe is a request for one token. Time counts against the engine only once the probe has reached it, since a healthy
 API server can take minutes to tokenize what clients sent before. From then on, one that stays unanswered is a hang only
 if something rules out a full queue: the engine's own counters, a stopped process, idle GPUs, or `/health_generate`.
+Long before that, the engine may be in `doubt`, which is enough to move its traffic to a hot spare.
 """
 
 import math
@@ -14,7 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from vguard.core.samples import CpuUse, EngineSample, ProbeAnswer, ProbeOutcome
+from vguard.core.samples import CpuUse, EngineSample, ProbeAnswer, ProbeOutcome, StoppedProcess
 from vguard.core.text import duration
 from vguard.policy.hang.signs import (
     NEVER,
@@ -32,6 +33,8 @@ from vguard.policy.hang.timeouts import HangTimeouts
 
 _LONGEST_RETRY = 300.0
 _WARN_AGAIN_AFTER = 600.0
+_LEAST_DOUBT = 10.0
+_DOUBT_FACTOR = 10  # times the longest wait that a probe has been seen to survive
 _API_SERVER_IS_BUSY = "the API server is too busy to pass on vguard's one-token request"
 _LONG_CALL = "the log shows a profile being written or a weight update, which may take up to an hour"
 _NO_METRICS = "without engine metrics, a full queue looks like a hang"
@@ -109,6 +112,7 @@ class _Stall:
     retry_at: float = math.inf
     refusals: int = 0
     detail: str = "a one-token request is unanswered"
+    waited: float = 0.0  # at the engine, with the counters known to stand still and no compiler at work
     reported: bool = False
 
     @property
@@ -133,6 +137,7 @@ class HangJudge:
         self._stall: _Stall | None = None
         self._wakefulness = Wakefulness.AWAKE
         self._warned_at = NEVER
+        self._longest_wait = 0.0
         # What each source has shown.
         self._engines = {"": EngineProgress(now, now)}
         self._scrapes, self._probes, self._host = Scrapes(), OwnProbes(), HostSigns()
@@ -147,11 +152,18 @@ class HangJudge:
     def is_hung(self) -> bool:
         return self._stall is not None and self._stall.reported
 
+    @property
+    def doubt(self) -> str | None:
+        """Why the engine is probably stuck. That is no proof: a step longer than any before looks the same."""
+        stall = self._stall
+        if stall is None or stall.waited < max(_LEAST_DOUBT, _DOUBT_FACTOR * self._longest_wait):
+            return None
+        return f"the engine has made no progress for {duration(stall.waited)}, and {stall.detail}"
+
     # What the watcher saw
 
-    def saw_host(self, now: float, stopped: str | None, gpus_idle: bool) -> None:
-        """`stopped` names a stopped engine process."""
-        self._host.update(now, stopped, gpus_idle)
+    def saw_host(self, now: float, stopped: StoppedProcess | None, gpus_idle: bool, compiling: bool) -> None:
+        self._host.update(now, stopped, gpus_idle, compiling)
 
     def saw_cpu(self, now: float, use: CpuUse) -> None:
         if self._stall:
@@ -213,7 +225,7 @@ class HangJudge:
             if self.unseen in (_API_SERVER_IS_BUSY, _NO_METRICS):
                 self.unseen = None
             if self._stall and self._stall.engine == name:
-                self._stall = None
+                self._end_stall(self._stall)
                 if self._host.stopped:  # this work may date from before the stop, so probe again once it stands still
                     engine.probed_at = NEVER
             if not may_show_probe or sample.generated - last.generated > 1:
@@ -258,7 +270,12 @@ class HangJudge:
             # Another engine may have served it. If this one did, the next scrape shows that and ends the stall.
             self._stall.detail, self._stall.path = "a one-token request did not get through to it", ProbePath.DELIVERED
         else:
-            engine.quiet_since, self._stall = now, None
+            engine.quiet_since = now
+            self._end_stall(self._stall)
+
+    def _end_stall(self, stall: _Stall) -> None:
+        """The engine works, so it was only slow."""
+        self._stall, self._longest_wait = None, max(self._longest_wait, stall.waited)
 
     def _requests_wait(self, stall: _Stall) -> bool:
         return self._scrapes.has_metrics and self._engines[stall.engine].has_requests
@@ -309,11 +326,18 @@ class HangJudge:
         actions += self._probe_if_due(now) + self._check_loop_if_due(now) + self._warn_of_starving(now)
         if self._stall and not self._stall.reported:
             actions += self._follow_probe(self._stall, now) + self._judge(self._stall, now)
+            self._stall.waited = self._time_waited(self._stall)
         return actions
+
+    def _time_waited(self, stall: _Stall) -> float:
+        if stall.at_engine_since is None or self._wakefulness is Wakefulness.ASLEEP:
+            return 0.0
+        return max(0.0, self._scrapes.sampled_at - max(stall.at_engine_since, self._host.compiled_at))
 
     def _scrape_if_due(self, now: float) -> list[HangAction]:
         interval = min(self._timeouts.scrape_interval, 1.0 if self._host.stopped else math.inf)
-        if self._scrapes.pending or now - self._scrapes.asked_at < interval:
+        just_stopped = self._scrapes.asked_at < self._host.stopped_since
+        if self._scrapes.pending or (now - self._scrapes.asked_at < interval and not just_stopped):
             return []
         self._scrapes.pending, self._scrapes.asked_at, self._scrapes.silent_since = True, now, now
         return [ScrapeMetrics()]
@@ -329,14 +353,14 @@ class HangJudge:
 
     def _suspects(self, now: float) -> list[str]:
         """The engines worth a probe, the likeliest first."""
-        engines, stopped = self._engines, self._host.stopped
+        engines, host, limit = self._engines, self._host, self._timeouts.probe_after
         known_until = self._scrapes.sampled_at if self._metrics_are_current(now) else now
-        quiet = {name for name, engine in engines.items() if known_until - engine.quiet_since >= self._timeouts.quiet}
+        quiet = {name for name, engine in engines.items() if known_until - engine.quiet_since >= limit}
         suspects = []
         for name, engine in engines.items():
             # With data parallelism, an engine that has no requests while others work is idle, not hung.
             due = name in quiet and (engine.has_requests or len(quiet) == len(engines) or self._is_in_trouble)
-            if due or (stopped and engine.probed_at < stopped.since and known_until > engine.quiet_since):
+            if due or (host.stopped and engine.probed_at < host.stopped_since and known_until > engine.quiet_since):
                 suspects.append(name)
         return sorted(suspects, key=lambda name: (not engines[name].has_requests, engines[name].probed_at))
 
@@ -431,8 +455,12 @@ class HangJudge:
                 return False
             return end - max(start, since) >= (timeouts.waking if asleep else timeout)
 
-        if host.stopped and lasted(host.stopped.since, now, timeouts.stopped):
-            return f"{stall.detail}, and {host.stopped.name} is stopped"
+        if host.stopped:
+            limit = timeouts.all_stopped if host.stopped.with_all_others else timeouts.stopped
+            # It runs from the stop. The probe follows only once the counters have been seen to stand still.
+            stopped_for = now - max(host.stopped_since, self._engines[stall.engine].quiet_since)
+            if stopped_for >= limit and lasted(host.stopped_since, now, limit / 2):
+                return f"{stall.detail}, and {host.stopped.name} is stopped"
         # Up to the last scrape, not up to now: the API server must have been able to pass on an answer.
         if lasted(host.gpus_idle_since, scrapes.ended_at, timeouts.idle_gpus):
             return f"{stall.detail}, and the GPUs are idle"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vguard.core.gpu import Gpu
-from vguard.core.samples import CpuUse, EngineSample
+from vguard.core.samples import CpuUse, EngineSample, StoppedProcess
 
 NEVER = -math.inf
 
@@ -58,19 +58,21 @@ class Scrapes:
     failed: bool = False  # the latest answer was an error, as opposed to a page without engine metrics
 
 
-class StoppedProcess(NamedTuple):
-    since: float
-    name: str
-
-
 @dataclass
 class HostSigns:
     stopped: StoppedProcess | None = None
+    stopped_since: float = NEVER
+    compiled_at: float = NEVER
     gpus_idle_since: float | None = None
 
-    def update(self, now: float, stopped: str | None, gpus_idle: bool) -> None:
-        self.stopped = None if stopped is None else StoppedProcess(self.stopped.since if self.stopped else now, stopped)
-        if not gpus_idle:
+    def update(self, now: float, stopped: StoppedProcess | None, gpus_idle: bool, compiling: bool) -> None:
+        # The processes of a paused server are continued one by one.
+        if stopped and (self.stopped is None or (self.stopped.with_all_others and not stopped.with_all_others)):
+            self.stopped_since = now
+        self.stopped = stopped
+        if compiling:
+            self.compiled_at = now
+        if compiling or not gpus_idle:
             self.gpus_idle_since = None
         elif self.gpus_idle_since is None:
             self.gpus_idle_since = now

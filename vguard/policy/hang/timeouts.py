@@ -1,6 +1,6 @@
 """How long an engine may show no progress before it counts as hung."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 
 from vguard.core.launch import Launch
 from vguard.releases.defaults import backend, is_multi_node, step_timeout, uses_ray
@@ -15,16 +15,18 @@ class HangTimeouts:
 
     plain: float  # with no sign but the lack of progress, since a long prefill or a compile looks the same
     stopped: float  # with a stopped process
+    all_stopped: float  # with all of them stopped, which is how somebody pauses a server
     idle_gpus: float
     waking: float  # when the engine was last seen asleep: loading new weights blocks its loop
+    has_spare: bool = False  # a hot spare can take over from a doubtful engine, so a stall is looked for sooner
 
     @classmethod
     def of(cls, hang_timeout: float | None, step_timeout: float, all_local: bool) -> "HangTimeouts":
         """`hang_timeout` is None for `auto`."""
         auto = max(step_timeout, 300.0) + 30.0
         if hang_timeout is None:
-            return cls(auto, 20.0, 90.0 if all_local else auto, auto)
-        return cls(hang_timeout, hang_timeout, hang_timeout, max(hang_timeout, auto))
+            return cls(auto, 5.0, 20.0, 90.0 if all_local else auto, auto)
+        return cls(hang_timeout, hang_timeout, hang_timeout, hang_timeout, max(hang_timeout, auto))
 
     @classmethod
     def for_launch(cls, hang_timeout: float | None, launch: Launch, gpu_count: int | None) -> "HangTimeouts":
@@ -34,17 +36,24 @@ class HangTimeouts:
         timeouts = cls.of(hang_timeout, step_timeout(launch), gpus_tell)
         if hang_timeout is None and allows_long_calls(launch):
             longest = max(timeouts.plain, LONG_CALL)
-            timeouts = cls(longest, timeouts.stopped, longest, longest)
-        return cls(*(seconds + recovery_window(launch) for seconds in astuple(timeouts)))
+            timeouts = replace(timeouts, plain=longest, idle_gpus=longest, waking=longest)
+        limits = (timeouts.plain, timeouts.stopped, timeouts.all_stopped, timeouts.idle_gpus, timeouts.waking)
+        plain, stopped, all_stopped, idle_gpus, waking = (seconds + recovery_window(launch) for seconds in limits)
+        return cls(plain, stopped, all_stopped, idle_gpus, waking)
 
     @property
     def quiet(self) -> float:
-        """Without progress for this long, the engine is probed."""
+        """The pause between probes that fail, and between checks of the engine's loop."""
         return min(30.0, self.plain / 2)
 
     @property
+    def probe_after(self) -> float:
+        """Without progress for this long, the engine is probed."""
+        return min(1.0, self.quiet) if self.has_spare else self.quiet
+
+    @property
     def scrape_interval(self) -> float:
-        return min(5.0, self.plain / 5)
+        return min(2.0 if self.has_spare else 5.0, self.plain / 5)
 
     @property
     def scrape_timeout(self) -> float:
