@@ -8,9 +8,12 @@ stable-after: 10m
 hang-timeout: auto    # 0 turns it off
 start-timeout: 1h     # with no sign of progress
 stop-timeout: 25s
+drain-timeout: 15s    # for requests in flight, before a restart, reload or stop
 skip-check: []        # rule ids, or all
 shield: false
 standby: false
+spare-gpus: []        # such as [4, 5, 6, 7]
+no-hooks: false
 log-level: info       # debug adds each probe and decision; warning leaves out progress
 json: false
 

@@ -11,6 +11,9 @@ from vguard.core.exits import Refusal
 from vguard.settings import OPTIONS, Settings
 
 SAMPLES = {
+    "spare-gpus": ("0,GPU-3a-f", ("0", "GPU-3a-f")),
+    "no-hooks": ("true", True),
+    "drain-timeout": ("1m", 60),
     "vllm": ("/opt/vllm", "/opt/vllm"),
     "vllm-version": ("0.10", "0.10"),
     "name": ("010", "010"),

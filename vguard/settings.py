@@ -108,6 +108,17 @@ def _rule_ids(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"[^\s,]+", text.lower().replace("_", "-"))) - {"none"}
 
 
+def _gpu_ids(text: str) -> tuple[str, ...]:
+    if text.lower() in _OFF:
+        return ()
+    ids = tuple(re.split(r"\s*,\s*|\s+", text.rstrip(", ")))
+    if not all(re.fullmatch(r"0|[1-9][0-9]{0,3}|(GPU|MIG)-[\w/-]{1,80}", each, re.ASCII) for each in ids):
+        raise ValueError(f"{_shown(text)} is not a list of GPUs. Write numbers or UUIDs, like 4,5,6,7.")
+    if len(set(ids)) < len(ids):
+        raise ValueError(f"{_shown(text)} names a GPU twice. Name each once.")
+    return ids
+
+
 def _address(text: str) -> tuple[str, int] | None:
     if text.lower() in _OFF:
         return None
@@ -152,7 +163,12 @@ class Option:
 
     @property
     def is_list(self) -> bool:
-        return self.parse is _rule_ids
+        return self.parse in (_rule_ids, _gpu_ids)
+
+    @property
+    def opposite(self) -> str:
+        """The flag that turns a switch off."""
+        return f"--{self.key.removeprefix('no-')}" if self.key.startswith("no-") else f"--no-{self.key}"
 
 
 def _option(value: Any, parse: Callable[[str], Any], metavar: str | None, default: str, help: str) -> Any:
@@ -230,7 +246,29 @@ class Settings:
     )
     webhook: str | None = _option(None, _url, "URL", "off", "Gets each incident, recovery and give-up as JSON.")
     shield: bool = _option(False, _switch, None, "off", "Own the serving port and carry requests across restarts.")
-    standby: bool = _option(False, _switch, None, "off", "Keep an interpreter with vLLM imported for the next start.")
+    standby: bool = _option(False, _switch, None, "off", "Keep the next start parked just before it touches a GPU.")
+    spare_gpus: tuple[str, ...] = _option(
+        (),
+        _gpu_ids,
+        "IDS",
+        "none",
+        "Keep a second vLLM fully started on these GPUs, named as in CUDA_VISIBLE_DEVICES. Implies --shield.",
+    )
+    no_hooks: bool = _option(
+        False,
+        _switch,
+        None,
+        "off",
+        "Load no code of vguard's into vLLM. Hooks are only ever loaded for --shield, --standby and --spare-gpus.",
+    )
+    drain_timeout: float = _option(
+        15.0,
+        _timeout,
+        "DURATION",
+        "15s",
+        "How long requests in flight may finish before a requested restart, reload or stop. "
+        "For a stop it is part of --stop-timeout.",
+    )
     log_level: Literal["debug", "info", "warning"] = _option(
         "info",
         _one_of("debug", "info", "warning"),
@@ -262,10 +300,12 @@ def load_settings(
     for option, (text, where) in winners.items():
         try:
             values[option.attribute] = value = option.parse(text)
-            if option.is_list and rule_ids and value - {"all"}:
+            if option.parse is _rule_ids and rule_ids and value - {"all"}:
                 _check_rule_ids(value, [*rule_ids(), "all"])
         except ValueError as error:
             raise Refusal(f"{where}: {error}") from None
+    if values.get("spare_gpus"):
+        values["shield"] = True
     return Settings(**values)
 
 

@@ -4,7 +4,7 @@ Like vLLM it is an API server, an engine and, with `-tp`, workers that map files
 status 0 when the engine dies; the engine outlives a killed server; `/health` says 200 while the engine is frozen;
 SIGTERM to the server alone waits for ever for an open stream; a socket file left behind blocks the start.
 As 0.8 and 0.9, it never notices that its engine has died: `/health` stays 200 and requests wait. As 0.8, the same goes
-for a worker.
+for a worker. It loads plugins, and its workers call `WorkerWrapperBase.init_device` before it serves.
 
 `standin.script(first, second, ...)` says what each start does; the last entry repeats. All keys are optional:
 

@@ -21,6 +21,7 @@ class StandIn:
         self.bin = self.home / "bin"
         self.python, self.executable = self.bin / "python", self.bin / "vllm"
         self.site = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(self.home)}))
+        self.worker_base = self.site / "vllm/v1/worker/worker_base.py"
         self.install(version)
 
     def install(self, version):
@@ -30,6 +31,8 @@ class StandIn:
         call += f"main({str(self.home)!r}, {version!r}, "
         self.executable.write_text(f"#!{self.python}\n{call}sys.argv[1:])\n")
         self.executable.chmod(0o755)
+        self.worker_base.parent.mkdir(parents=True, exist_ok=True)
+        self.worker_base.write_text(Path(__file__).with_name("plugins.py").read_text())
         module = self.site / "vllm/entrypoints/openai/api_server.py"
         module.parent.mkdir(parents=True, exist_ok=True)
         module.write_text(f"{call}['serve', *sys.argv[1:]])\n")

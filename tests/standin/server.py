@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import resource
+import select
 import signal
 import socket
 import socketserver
@@ -94,6 +95,10 @@ class Server:
         if self.step.get("ignore_term"):
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)
+        self.plugins = None
+        if "VGUARD_HOOKS" in os.environ:  # looking for plugins would double the time of every other start
+            self.plugins = importlib.import_module("vllm.v1.worker.worker_base")
+            self.plugins.load_general_plugins()
         self.start_engine()
         raw_env = Path("/proc/self/environ").read_bytes().split(b"\0")[:-1]
         self.record(
@@ -117,6 +122,8 @@ class Server:
             self.end({"stderr": usage, "ends": "exit 2"})
         say(self.step.get("start_log", []))
         listener = self.listener = self.bind()
+        if self.plugins and not self.wait_for_devices():
+            self.end({"stderr": ["RuntimeError: Engine core initialization failed."], "ends": "exit 1"})
         while self.step.get("hold") and not (self.home / "released").exists():
             time.sleep(0.02)
         if "fail" in self.step:
@@ -134,7 +141,21 @@ class Server:
         listener.server_activate()
         listener.serve_forever()
 
+    def init_device(self):
+        if self.plugins:
+            self.plugins.WorkerWrapperBase(len(self.shm_files) or 1).init_device()
+            os.write(self.devices[1], b"d")
+
+    def wait_for_devices(self):
+        """False if the engine ends first."""
+        for _ in range(len(self.shm_files) or 1):
+            if self.engine_link in select.select([self.devices[0], self.engine_link], [], [])[0]:
+                return False
+            os.read(self.devices[0], 1)
+        return True
+
     def start_engine(self):
+        self.devices = os.pipe()
         self.engine_link, far_end = socket.socketpair()
         size = int(self.arg("-tp") or self.arg("--tensor-parallel-size") or 1)
         self.shm_files = [f"/dev/shm/psm_{os.urandom(6).hex()}" for _ in range(size if size > 1 else 0)]
@@ -162,17 +183,19 @@ class Server:
 
         if workers:
             threading.Thread(target=watch_workers, daemon=True).start()
+        else:
+            self.init_device()
         with contextlib.suppress(OSError):
             while (token := link.recv(1)) and not worker_is_lost.is_set():
                 link.send(token)
         sleep_for_ever()
 
-    @staticmethod
-    def worker(link, path):
+    def worker(self, link, path):
         link.close()
         with open(path, "w+b") as file:
             file.truncate(4096)
             with mmap.mmap(file.fileno(), 4096):
+                self.init_device()
                 sleep_for_ever()
 
     @staticmethod

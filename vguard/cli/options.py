@@ -16,7 +16,7 @@ def with_options(function: _Function) -> _Function:
     for option in reversed(OPTIONS):
         help = f"{option.help}  [default: {option.default}]"
         if option.metavar is None:
-            add = click.option(f"{option.flag}/--no-{option.key}", default=None, help=help)
+            add = click.option(f"{option.flag}/{option.opposite}", default=None, help=help)
         else:
             add = click.option(
                 option.flag,
@@ -51,7 +51,7 @@ def _completer(option: Option) -> Callable[[click.Context, click.Parameter, str]
         if option.metavar in ("PATH", "DIR"):
             return [CompletionItem(typed, type="dir" if option.metavar == "DIR" else "file")]
         literal = [word for word in (option.metavar or "").split("|") if word.islower()]
-        words = [*_rule_ids(), "all"] if option.is_list else literal
+        words = [*_rule_ids(), "all"] if option.key == "skip-check" else literal
         return [CompletionItem(word) for word in words if word.startswith(typed)]
 
     return complete

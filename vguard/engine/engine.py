@@ -13,6 +13,7 @@ import psutil
 
 from vguard.aio import in_thread
 from vguard.core.launch import Launch
+from vguard.engine.hooks import HookLink
 from vguard.engine.output.live_log import LiveLog
 from vguard.engine.output.outlet import Outlets
 from vguard.engine.output.pump import OutputPump
@@ -31,8 +32,9 @@ FILES_TIMEOUT = 5.0
 
 
 class Engine:
-    def __init__(self, launch: Launch, tree: ProcessTree, pump: OutputPump) -> None:
+    def __init__(self, launch: Launch, tree: ProcessTree, pump: OutputPump, hooks: HookLink | None = None) -> None:
         self.launch = launch
+        self.hooks = hooks or HookLink()
         self.endpoint = endpoint(launch)
         self.has_served = False
         self.tree = tree
@@ -43,17 +45,20 @@ class Engine:
         pump.start(self.log)
 
     @classmethod
-    async def start(cls, launch: Launch, outlets: Outlets) -> "Engine":
+    async def start(cls, launch: Launch, outlets: Outlets, hooks: HookLink | None = None) -> "Engine":
         """Raises OSError if the command cannot be run, and RuntimeError if the host has no room for a thread."""
         tree, pump = ProcessTree(), OutputPump(outlets)
+        hooks = hooks or HookLink()
         try:
-            await tree.start(command_line(launch), environment(launch), pump.inlets)
+            hooked = await hooks.open(launch)
+            await tree.start(command_line(hooked), environment(hooked), pump.inlets)
         except OSError:
+            hooks.close()
             pump.discard()
             raise
         finally:
             pump.close_inlets()
-        return cls(launch, tree, pump)
+        return cls(launch, tree, pump, hooks)
 
     @property
     def pid(self) -> int:
@@ -155,6 +160,7 @@ class Engine:
     async def close(self, *, spare: bool = False) -> None:
         """Remove what the tree left behind; with `spare`, leave it and its processes as they are."""
         await self.tree.close(spare=spare)
+        self.hooks.close()
         for client in self.__dict__.get("clients", {}).values():
             await client.aclose()
         if not spare:

@@ -131,7 +131,7 @@ class ShieldHandle:
         self._shield = ProxyLink(listener, config, self._private.address)
         await self._shield.start()
 
-    def forward_requests(self) -> None:
+    def forward_requests(self, why_no_resume_hook: str | None) -> None:
         if self._shield and self._launch:
             self._stop_opening()
             self._opening = asyncio.create_task(self._open(self._shield, self._launch))

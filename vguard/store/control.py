@@ -11,13 +11,13 @@ import json
 import math
 import os
 import socket
-import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from vguard.aio import in_thread
 from vguard.core.documents import Document
+from vguard.host.peer import peer_user
 from vguard.store import paths
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             word = await asyncio.wait_for(reader.readline(), _TIMEOUT)
-            reply = _reply(word.strip(), _peer(writer.get_extra_info("socket")), store, handler)
+            reply = _reply(word.strip(), peer_user(writer.get_extra_info("socket")), store, handler)
             writer.write(json.dumps(reply).encode() + b"\n")
             await asyncio.wait_for(writer.drain(), _TIMEOUT)
         except (OSError, ValueError, asyncio.TimeoutError):
@@ -128,12 +128,6 @@ def _abstract_name(folder: Path) -> str:
     return "\0vguard/" + hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
 
 
-def _peer(connection: socket.socket) -> int:
-    credentials = struct.Struct("iII")
-    user: int = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1]
-    return user
-
-
 def order(folder: Path, what: Order) -> str:
     """Have the vguard that runs in `folder` do `what`, and return its answer."""
     return str(_ask(folder, what).get("message", ""))
@@ -180,5 +174,5 @@ def _connect(connection: socket.socket, folder: Path) -> None:
     except ConnectionRefusedError:
         raise NobodyListens from None
     # Anyone can take an abstract name, so only the users who could have written the folder are believed.
-    if _peer(connection) not in (0, os.geteuid(), folder.stat().st_uid):
+    if peer_user(connection) not in (0, os.geteuid(), folder.stat().st_uid):
         raise NobodyListens

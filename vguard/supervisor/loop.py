@@ -18,6 +18,7 @@ from vguard.core.history import History
 from vguard.core.launch import Launch
 from vguard.core.status import Status
 from vguard.engine.engine import Engine
+from vguard.engine.hooks import RESUME, HookLink, hooks_for
 from vguard.engine.output.outlet import Outlets
 from vguard.engine.process.reaper import reap_orphans
 from vguard.engine.process.signals import stop_signals
@@ -146,8 +147,8 @@ class Supervisor:
         match action:
             case events.Say(text, routine):
                 log.log(logging.INFO if routine else logging.WARNING, text)
-            case events.ForwardRequests():
-                self._shield.forward_requests()
+            case events.ForwardRequests() if attempt:
+                self._shield.forward_requests(attempt.engine.hooks.why_not(RESUME))
             case events.HoldRequests():
                 self._shield.hold_requests()
             case events.TurnRequestsAway():
@@ -206,7 +207,8 @@ class Supervisor:
             if spare:
                 engine = Engine(launch, spare.tree, spare.pump)
             else:
-                engine = await Engine.start(launch, self._outlets)
+                names = hooks_for(self._config.settings, launch, shielded=self._shield.owns_port)
+                engine = await Engine.start(launch, self._outlets, HookLink(names))
         except Exception as error:
             missing = isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EACCES, errno.ENOEXEC)
             reason = f"cannot run {launch.program[0]}: {getattr(error, 'strerror', None) or error}"

@@ -1,0 +1,5 @@
+"""Lets the shield resume a stream."""
+
+
+def install() -> None:
+    raise LookupError("it is not written yet")
