@@ -53,7 +53,7 @@ def load(tmp_path, monkeypatch):
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.key)
 def test_each_option_is_a_flag_a_variable_and_a_key(load, option):
     text, value = SAMPLES[option.key]
-    expected = Settings(**{option.attribute: value})
+    expected = Settings(**{"shield": option.key == "spare-gpus", option.attribute: value})
     assert expected != Settings()
     assert load(option.flag, *([text] if option.metavar else [])) == expected
     assert load(**{option.variable: text}) == expected
