@@ -5,6 +5,7 @@ The listening socket stays open here, so while a failed proxy is replaced new cl
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import socket
@@ -20,16 +21,22 @@ from vguard.shield.proxy_messages import (
     REPORTS,
     CloseProxy,
     CrashVerdict,
+    DrainEnded,
     EngineDown,
+    EngineDraining,
     EngineUp,
+    FormerEngineDown,
     LiftBans,
+    NoRequestToBlame,
     ProxyCannotStart,
     ProxyHeartbeat,
     ProxyOrder,
     ProxySetup,
     ProxyState,
     ProxyWarning,
+    Reconfigure,
     RefuseRequests,
+    ReportWhenDrained,
     TrialBegan,
 )
 from vguard.shield.relay import Relay
@@ -48,7 +55,7 @@ class ShieldUnavailable(Exception):
 
 class ProxyLink:
     def __init__(self, listener: socket.socket, config: ProxyConfig, address: str | int) -> None:
-        """`address` is where vLLM will listen: a socket file, or a port on the loopback interface."""
+        """`address` is where vLLM will listen, until `up` names another: a socket file, or a port on loopback."""
         self.counts = dict.fromkeys(COUNTS, 0)
         self.isolating = 0  # suspects
         self.failed = False  # the proxy has been given up, and a plain relay passes the requests
@@ -61,6 +68,8 @@ class ProxyLink:
         self._process: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._verdicts: dict[str, asyncio.Future[Blame | None]] = {}
+        self._drains: dict[int, asyncio.Event] = {}
+        self._drain_numbers = itertools.count()
         self._ready = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._relay: Relay | None = None
@@ -92,8 +101,36 @@ class ProxyLink:
         if self._task.done():
             self._task.result()
 
-    def up(self, traits: ServerTraits) -> None:
-        self._enter(EngineUp(self._address, traits))
+    def up(self, traits: ServerTraits, address: str | int | None = None, *, keeps_former: bool = False) -> None:
+        self._address = address or self._address
+        if self._relay:
+            self._relay.lead_to(self._address)
+        self._enter(EngineUp(self._address, traits, keeps_former))
+
+    def reconfigure(self, config: ProxyConfig) -> None:
+        if config != self._config:
+            self._config = config
+            self._send(Reconfigure(config))
+
+    def drain(self) -> None:
+        self._enter(EngineDraining())
+
+    async def until_drained(self, *, former: bool) -> None:
+        """Returns at once if no proxy runs, since none then carries a request."""
+        if self._writer:
+            number = next(self._drain_numbers)
+            ended = self._drains[number] = asyncio.Event()
+            self._send(ReportWhenDrained(number, former))
+            try:
+                await ended.wait()
+            finally:
+                del self._drains[number]
+
+    def former_down(self, *, crashed: bool) -> None:
+        self._send(FormerEngineDown(crashed))
+
+    def blame_no_request(self) -> None:
+        self._send(NoRequestToBlame())
 
     def down(self) -> None:
         self._enter(EngineDown())
@@ -102,7 +139,7 @@ class ProxyLink:
         self._enter(RefuseRequests())
 
     async def crashed(self, crash: EngineCrash) -> Blame | None:
-        self.down()
+        """Call after `down` or `former_down`."""
         if self._writer is None:
             return None
         verdict = self._verdicts[crash.incident] = asyncio.get_running_loop().create_future()
@@ -189,6 +226,8 @@ class ProxyLink:
                 if self._writer:
                     self._writer.close()
                 self._writer = self._process = None
+                for ended in self._drains.values():
+                    ended.set()
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
         earlier = dict(self.counts)
@@ -219,6 +258,8 @@ class ProxyLink:
                     self._bans = bans
                     if verdict := self._verdicts.get(incident):
                         verdict.set_result(blame)
+                case DrainEnded(number) if number in self._drains:
+                    self._drains[number].set()
                 case ProxyCannotStart(reason):
                     return reason
                 case ProxyWarning(text):

@@ -10,6 +10,12 @@ from vguard.shield.config import Ban, Blame, CorsConfig, EngineCrash, ProxyConfi
 class EngineUp:
     address: str | int  # a socket file, or a port on the loopback interface
     traits: ServerTraits
+    keeps_former: bool = False  # the start that served until now finishes its requests, until `FormerEngineDown`
+
+
+@dataclass(frozen=True)
+class EngineDraining:
+    """Hold new requests until the next `EngineUp`, and let those in flight finish."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class CloseProxy:
     """Finish sending the answers that are under way, and exit."""
 
 
-ProxyState = EngineUp | EngineDown | RefuseRequests | CloseProxy
+ProxyState = EngineUp | EngineDraining | EngineDown | RefuseRequests | CloseProxy
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,36 @@ class ProxySetup:
     config: ProxyConfig
     bans: tuple[Ban, ...]  # the quarantine of an earlier proxy
     state: ProxyState
+
+
+@dataclass(frozen=True)
+class Reconfigure:
+    """A reload has brought other keys, TLS files or CORS rules. The limits stay."""
+
+    config: ProxyConfig
+
+
+@dataclass(frozen=True)
+class FormerEngineDown:
+    crashed: bool  # if so, its requests wait briefly for an `EngineCrash` or `NoRequestToBlame`
+
+
+@dataclass(frozen=True)
+class NoRequestToBlame:
+    """In place of an `EngineCrash`."""
+
+
+@dataclass(frozen=True)
+class ReportWhenDrained:
+    """Answered with `DrainEnded` once no request is with the start that serves, or with the former one."""
+
+    number: int
+    former: bool
+
+
+@dataclass(frozen=True)
+class DrainEnded:
+    number: int
 
 
 @dataclass(frozen=True)
@@ -76,12 +112,26 @@ class ProxyWarning:
     text: str
 
 
-ProxyOrder = ProxySetup | ProxyState | EngineCrash | LiftBans
-ProxyReport = ProxyHeartbeat | TrialBegan | CrashVerdict | ProxyCannotStart | ProxyWarning
+ProxyOrder = (
+    ProxySetup
+    | ProxyState
+    | Reconfigure
+    | FormerEngineDown
+    | EngineCrash
+    | NoRequestToBlame
+    | ReportWhenDrained
+    | LiftBans
+)
+ProxyReport = ProxyHeartbeat | TrialBegan | CrashVerdict | DrainEnded | ProxyCannotStart | ProxyWarning
 ORDERS: MessageCodec[ProxyOrder] = MessageCodec(
     ProxySetup,
     EngineUp,
+    EngineDraining,
     EngineDown,
+    Reconfigure,
+    FormerEngineDown,
+    NoRequestToBlame,
+    ReportWhenDrained,
     RefuseRequests,
     CloseProxy,
     EngineCrash,
@@ -89,5 +139,5 @@ ORDERS: MessageCodec[ProxyOrder] = MessageCodec(
     nested=(Ban, CorsConfig, ProxyConfig, ServerTraits, ShieldLimits, TlsConfig),
 )
 REPORTS: MessageCodec[ProxyReport] = MessageCodec(
-    ProxyHeartbeat, TrialBegan, CrashVerdict, ProxyCannotStart, ProxyWarning, nested=(Ban, Blame)
+    ProxyHeartbeat, TrialBegan, CrashVerdict, DrainEnded, ProxyCannotStart, ProxyWarning, nested=(Ban, Blame)
 )

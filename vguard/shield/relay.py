@@ -25,6 +25,10 @@ class Relay:
         pairs = max((raise_open_file_limit() - _SUPERVISOR_DESCRIPTORS) // 2, 1)
         self._acceptor = Acceptor(listener, min(pairs, config.limits.connections), self._serve)
 
+    def lead_to(self, address: str | int) -> None:
+        """For connections that come from now on."""
+        self._dialer = Dialer(address)
+
     def close(self) -> None:
         self._acceptor.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._users_limit)  # the next vLLM inherits it

@@ -17,6 +17,7 @@ from vguard.shield.proxy.quarantine import Quarantine, RequestOutcome
 from vguard.shield.proxy.upstream import Upstream
 
 _PROBE_INTERVAL = 0.25
+_DRAIN_INTERVAL = 0.02
 _UNCLEAR_SECONDS = 8.0  # with no clear answer for this long, vLLM is taken to be alive
 
 
@@ -30,7 +31,8 @@ class Admission:
         self._on_trial = on_trial
         self._has_told_of_trial = False
         self._upstream: Upstream | None = None
-        self._health_failed = False  # /health has failed, and the supervisor has not reported a death yet
+        self._former: Upstream | None = None  # it still has requests, although another serves
+        self._is_draining = False
         self._waiting: dict[ClientRequest, asyncio.Future[Upstream | ShieldError]] = {}
         self._probe: tuple[Upstream, float, asyncio.Task[Health]] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -40,16 +42,50 @@ class Admission:
     def upstream(self) -> Upstream | None:
         """The vLLM that serves now."""
         upstream = self._upstream
-        return None if upstream is None or upstream.gone or self._health_failed or self.stopping else upstream
+        is_closed = upstream is None or upstream.gone or upstream.health_failed or self._is_draining or self.stopping
+        return None if is_closed else upstream
 
     # What the supervisor says.
 
-    def up(self, upstream: Upstream) -> None:
-        if self._upstream:
-            self._upstream.mark_gone()
-            self._spawn(self._upstream.close())
-        self._upstream, self._health_failed, self._has_told_of_trial = upstream, False, False
-        self.quarantine.opened(time.monotonic())
+    def up(self, upstream: Upstream, *, keeps_former: bool = False) -> None:
+        if keeps_former:
+            self._retire(self._former)
+            self._former = self._upstream
+        else:
+            self._retire(self._upstream)
+        self._upstream, self._is_draining, self._has_told_of_trial = upstream, False, False
+        self.quarantine.opened(time.monotonic(), keeps_former=keeps_former)
+        self._let_through()
+
+    def _retire(self, upstream: Upstream | None) -> None:
+        if upstream:
+            upstream.mark_gone()
+            self._spawn(upstream.close())
+
+    def drain(self) -> None:
+        self._is_draining = True
+
+    def when_drained(self, then: Callable[[], None], *, former: bool) -> None:
+        upstream = self._former if former else self._upstream
+
+        async def wait() -> None:
+            while upstream and upstream.is_in_use and not upstream.gone:
+                await asyncio.sleep(_DRAIN_INTERVAL)
+            then()
+
+        self._spawn(wait())
+
+    def former_down(self, *, crashed: bool) -> None:
+        self._retire(self._former)
+        self._former = None
+        if crashed:
+            self.quarantine.former_closed(time.monotonic())
+            self._let_through()
+        else:
+            self.acquit_former()
+
+    def acquit_former(self) -> None:
+        self.quarantine.forget_former()
         self._let_through()
 
     def down(self) -> None:
@@ -58,11 +94,13 @@ class Admission:
         self.quarantine.closed(time.monotonic())
 
     def crashed(self, crash: EngineCrash) -> Blame | None:
-        self.down()
+        if not self.quarantine.has_crash_to_record:  # this proxy has replaced the one that saw it
+            return None
         blame = self.quarantine.crashed(crash, time.monotonic())
         for request in list(self._waiting):
             if failure := self._refusal(request):
                 self._waiting.pop(request).set_result(failure)
+        self._let_through()
         return blame
 
     def lift_bans(self) -> None:
@@ -88,7 +126,7 @@ class Admission:
         else:
             self._waiting[request] = turn
             # While vLLM serves, requests wait only for a trial, and one more that waits changes nothing.
-            if len(self._waiting) == 1:
+            if len(self._waiting) == 1 or self.quarantine.verdict_due is not None:
                 self._let_through()
         return turn
 
@@ -102,13 +140,14 @@ class Admission:
         """Whether vLLM is dead, after a request saw `sign`. Probes /health for as long as that sign calls for."""
         asked_at = time.monotonic()
         while not self.stopping:
-            if upstream.gone or self._health_failed:
+            if upstream.gone or upstream.health_failed:
                 return True
             health = await self._health(upstream, asked_at)
             if health in DEAD:
-                if not (upstream.gone or self._health_failed):
-                    self._health_failed = True
-                    self.quarantine.closed(asked_at)
+                if not (upstream.gone or upstream.health_failed):
+                    upstream.health_failed = True
+                    if upstream is self._upstream:
+                        self.quarantine.closed(asked_at)
                     self._spawn(self._await_recovery(upstream))
             elif time.monotonic() - asked_at >= (sign.value if health is Health.WELL else _UNCLEAR_SECONDS):
                 return upstream.gone and not self.stopping
@@ -153,10 +192,10 @@ class Admission:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if (ends_at := self.quarantine.trial_ends_at) is not None:
-            if not self._has_told_of_trial:
-                self._has_told_of_trial = True
-                self._on_trial(self.quarantine.isolating, round(ends_at - time.monotonic(), 1))
+        if (ends_at := self.quarantine.trial_ends_at) is not None and not self._has_told_of_trial:
+            self._has_told_of_trial = True
+            self._on_trial(self.quarantine.isolating, round(ends_at - time.monotonic(), 1))
+        if (ends_at := self.quarantine.verdict_due or ends_at) is not None:
             self._timer = asyncio.get_running_loop().call_later(ends_at - time.monotonic() + 0.01, self._let_through)
 
     async def _health(self, upstream: Upstream, since: float) -> Health:
@@ -175,8 +214,9 @@ class Admission:
         while not upstream.gone:
             await asyncio.sleep(2 * _PROBE_INTERVAL)
             if await self._health(upstream, time.monotonic()) is Health.WELL:
-                self._health_failed = False
-                self.quarantine.reopened()
+                upstream.health_failed = False
+                if upstream is self._upstream:
+                    self.quarantine.reopened()
                 self._let_through()
                 return
 

@@ -25,16 +25,22 @@ from vguard.shield.proxy_messages import (
     REPORTS,
     CloseProxy,
     CrashVerdict,
+    DrainEnded,
     EngineDown,
+    EngineDraining,
     EngineUp,
+    FormerEngineDown,
     LiftBans,
+    NoRequestToBlame,
     ProxyCannotStart,
     ProxyHeartbeat,
     ProxyOrder,
     ProxyReport,
     ProxySetup,
     ProxyWarning,
+    Reconfigure,
     RefuseRequests,
+    ReportWhenDrained,
     TrialBegan,
 )
 
@@ -99,9 +105,19 @@ async def _serve(listener: socket.socket, control: socket.socket) -> None:
 
     def obey(order: ProxyOrder | None) -> None:
         match order:
-            case EngineUp(address, traits):
+            case EngineUp(address, traits, keeps_former):
                 proxy.refresh_tls()  # each start of vLLM would have read the files anew
-                admission.up(Upstream(address, traits, config))
+                admission.up(Upstream(address, traits, proxy.config), keeps_former=keeps_former)
+            case EngineDraining():
+                admission.drain()
+            case Reconfigure(changed):
+                proxy.reconfigure(replace(changed, limits=limits))
+            case FormerEngineDown(crashed):
+                admission.former_down(crashed=crashed)
+            case NoRequestToBlame():
+                admission.acquit_former()
+            case ReportWhenDrained(number, former):
+                admission.when_drained(lambda: tell(DrainEnded(number)), former=former)
             case EngineDown():
                 admission.down()
             case EngineCrash(incident):

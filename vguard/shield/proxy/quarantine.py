@@ -15,8 +15,11 @@ The engine and the trial move like this:
              _TrialRunning   -> _TrialPaused     no suspect is left there, or the engine goes down
              _TrialRunning   -> _NoTrial         the time is used up
 
+A spare serves before the crash of the former engine has its diagnosis. Until `crashed` or `forget_former`, and for
+`VERDICT_SECONDS` at most, the requests that were in that engine wait. If there were suspects already, all do.
+
 Invariants:
-- `admit` holds requests back only in `_TrialRunning`, so one crash delays others by at most the trial's time.
+- Apart from that, `admit` holds requests back only in `_TrialRunning`, so for at most the trial's time.
 - In `_TrialRunning`, `admit` lets in one request, and only when no other is in the engine.
 - A ban needs two crashes with the same signature, each with one request alone, and the second after a control.
 - An answer from a living engine, even an error, clears a request of suspicion.
@@ -38,6 +41,7 @@ from vguard.shield.proxy.experiments import ControlRequest, Experiments
 
 SUSPECT_SECONDS = 600.0  # how long after the restart a suspect that has not come back stays one
 LINGER_SECONDS = 2.0  # a request may still be in the engine this long after its client left
+VERDICT_SECONDS = 5.0
 MAX_DOUBLINGS = 2  # of the trial's time
 MAX_LONE_CRASHES = 3  # a request that was alone in this many, and still cannot be blamed, is not sent again
 # If one more ban than this is due with no client served in between, the engine is assumed to be at fault.
@@ -189,6 +193,9 @@ class Quarantine:
     def __init__(self, limits: ShieldLimits, bans: Sequence[Ban] = ()) -> None:
         self._limits = limits
         self._run = _EngineRun()
+        self._former: _EngineRun | None = None
+        self._withheld: set[str | None] = set()  # digests
+        self.verdict_due: float | None = None  # while requests wait for the verdict on the former engine
         self._suspects = _Suspects()
         self._evidence = CrashEvidence()
         self._signature = ""  # of the last crash
@@ -213,11 +220,26 @@ class Quarantine:
 
     # What happens to the engine.
 
-    def opened(self, now: float) -> None:
-        """A new engine serves."""
+    def opened(self, now: float, *, keeps_former: bool = False) -> None:
+        """A new engine serves. With `keeps_former`, the last one may yet be reported as crashed."""
+        if keeps_former:
+            self._former = self._run
+            if isinstance(self._run.state, _EngineDead):
+                self.former_closed(now)
         self._run = _EngineRun(now)
+        self._start_forgetting(now)
+
+    def _start_forgetting(self, now: float) -> None:
         if self._suspects.forget_at is None:
             self._suspects.forget_at = now + SUSPECT_SECONDS
+
+    def former_closed(self, now: float) -> None:
+        if self._former and self.verdict_due is None:
+            self._withheld = {sent.digest for sent in self._former.present_at(self._former.go_down(now).since)}
+            self.verdict_due = now + VERDICT_SECONDS
+
+    def forget_former(self) -> None:
+        self._former = self.verdict_due = None
 
     def closed(self, now: float) -> None:
         """The engine is dead, or seems so."""
@@ -231,9 +253,22 @@ class Quarantine:
 
     def crashed(self, crash: EngineCrash, now: float) -> Blame | None:
         """Records the crash against each request that was in the engine. A `Blame` if that was one isolated request."""
-        died_at = self._run.go_down(now).since
-        present, records = self._run.present_at(died_at), self._suspects.records
-        if died_at - self._run.opened_at >= STABLE_SECONDS:
+        former = self._former
+        if former is None or isinstance(former.state, _EngineServing):
+            return self._record_crash(self._run, crash, now)
+        self.forget_former()
+        blame = self._record_crash(former, crash, now)
+        self._start_forgetting(now)
+        return blame
+
+    @property
+    def has_crash_to_record(self) -> bool:
+        return any(run and isinstance(run.state, _EngineDead) for run in (self._former, self._run))
+
+    def _record_crash(self, run: _EngineRun, crash: EngineCrash, now: float) -> Blame | None:
+        died_at = run.go_down(now).since
+        present, records = run.present_at(died_at), self._suspects.records
+        if died_at - run.opened_at >= STABLE_SECONDS:
             self._bans.count_since_stable = 0
         self._evidence.forget_before(now - self._limits.quarantine_seconds)
         if not records and not self._evidence.lone_crashes:
@@ -252,11 +287,9 @@ class Quarantine:
         if not has_suspect or len(present) > 1:
             return None
         incidents = records[present[0].digest or ""].incidents_with(crash.signature)
-        return self._judge(
-            LoneCrash(present[0], crash.signature, incidents, self._run.experiments.served, died_at), now
-        )
+        return self._judge(LoneCrash(present[0], crash.signature, incidents, run.experiments.served, died_at), run, now)
 
-    def _judge(self, crash: LoneCrash, now: float) -> Blame | None:
+    def _judge(self, crash: LoneCrash, run: _EngineRun, now: float) -> Blame | None:
         sent, until = crash.request, now + self._limits.quarantine_seconds
         is_first = not any(each.signature == crash.signature for each in self._evidence.lone_crashes)
 
@@ -265,7 +298,7 @@ class Quarantine:
 
         own = self._evidence.of(sent.digest)
         self._evidence.add(crash)
-        if (shared := self._run.experiments.implicated.get(sent.digest)) and repeats(shared.earlier):
+        if (shared := run.experiments.implicated.get(sent.digest)) and repeats(shared.earlier):
             ban = Ban(tuple(sorted({sent.route, shared.earlier.request.route})), None, shared.pattern, until)
             incidents = tuple(dict.fromkeys((*shared.earlier.incidents, *crash.incidents)))
             return self._blame(ban, f"requests to {' and '.join(ban.routes)} with {listed(ban.fields)}", incidents)
@@ -301,6 +334,12 @@ class Quarantine:
 
     def admit(self, waiting: Sequence[ClientRequest], now: float) -> Sequence[ClientRequest]:
         """What goes to the engine now: some of `waiting`, or a control. Ask again at each end, and `trial_ends_at`."""
+        if self.verdict_due is not None and now >= self.verdict_due:
+            self.verdict_due = None
+        if self.verdict_due is not None:
+            if self._suspects.records:
+                return ()
+            waiting = [request for request in waiting if request.digest not in self._withheld]
         chosen = self._choose(waiting, now) if self._suspects.records else waiting
         self._run.in_flight.update(dict.fromkeys(chosen, now))
         return chosen
@@ -311,7 +350,7 @@ class Quarantine:
             self._run.in_flight[request] = now
 
     def ended(self, request: ClientRequest, outcome: RequestOutcome, now: float) -> None:
-        run = self._run
+        run = self._former if self._former and request in self._former.in_flight else self._run
         sent_at = run.in_flight.pop(request, None)
         if sent_at is None:
             return

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class Proxy:
     def __init__(self, listener: socket.socket, config: ProxyConfig, admission: Admission) -> None:
         """Accepts clients from the next turn of the loop."""
-        self._config = config
+        self.config = config
         self._admission = admission
         self._keys = access.ApiKeys(config)
         limits = config.limits
@@ -62,20 +62,18 @@ class Proxy:
         return response
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        route = access.route_of(request.rel_url.raw_path, self._config.root_path)
+        route = access.route_of(request.rel_url.raw_path, self.config.root_path)
         has_key = self._keys.accept(request.headers.get("Authorization"))
         if not has_key and self._keys.demanded(request.method, route):
             return web.Response(status=401, body=b'{"error":"Unauthorized"}', content_type="application/json")
         if not route.startswith("/") and route:
             return web.Response(status=400, text="Invalid request target")
         room = self._budget if has_key else self._keyless_budget
-        client = Client(request, route, self._config, room, lambda: self.connections.may_keep_alive)
+        client = Client(request, route, self.config, room, lambda: self.connections.may_keep_alive)
         exchange = WebSocketExchange if is_websocket(request) else Exchange
         try:
             try:
-                return await exchange(
-                    client, kind_of(request.method, route), self._admission, self._config.limits
-                ).run()
+                return await exchange(client, kind_of(request.method, route), self._admission, self.config.limits).run()
             except ClientGone:
                 raise
             except Exception:
@@ -87,14 +85,18 @@ class Proxy:
         finally:
             client.release()
 
+    def reconfigure(self, config: ProxyConfig) -> None:
+        self.config, self._keys = config, access.ApiKeys(config)
+        self.refresh_tls()
+
     def tidy(self) -> None:
         """About once a second."""
         self.connections.tidy()
-        if self._config.tls and self._config.tls.refresh:
+        if self.config.tls and self.config.tls.refresh:
             self.refresh_tls()
 
     def _stamp(self) -> list[tuple[int, int]] | None:
-        files = self._config.tls
+        files = self.config.tls
         if files is None:
             return None
         try:
@@ -105,11 +107,11 @@ class Proxy:
 
     def refresh_tls(self) -> None:
         stamp = self._stamp()
-        if stamp is None or stamp == self._tls_stamp or not (self._context and self._config.tls):
+        if stamp is None or stamp == self._tls_stamp or not (self._context and self.config.tls):
             return
         self._tls_stamp = stamp
         try:
-            tls.server_context(self._config.tls)  # a failed load would spoil the context in use
-            tls.load_files(self._context, self._config.tls)
+            tls.server_context(self.config.tls)  # a failed load would spoil the context in use
+            tls.load_files(self._context, self.config.tls)
         except OSError:
             log.warning("the new TLS files cannot be loaded, so the old ones stay in use")

@@ -61,6 +61,7 @@ class Upstream:
     def __init__(self, address: str | int, traits: ServerTraits, config: ProxyConfig) -> None:
         """`address` is a socket file, or a port on the loopback interface."""
         self.traits = traits
+        self.health_failed = False  # and the supervisor has not reported a death yet
         self._places = asyncio.Semaphore(config.limits.forwarded)
         self._users = 0
         self._address = address
@@ -74,6 +75,10 @@ class Upstream:
     def gone(self) -> bool:
         """The supervisor has reported this start's end."""
         return self._dialer.closed
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._users > 0
 
     def mark_gone(self) -> None:
         self._dialer.closed = True
