@@ -32,7 +32,7 @@ def test_the_status_at_a_glance():
         "  Restarts   1 (1 gpu_oom), down 42 s in all",
         "  Degraded   --gpu-memory-utilization  0.9 -> 0.85  gpu_oom: leaves more GPU memory free",
         "  GPUs       0 NVIDIA H100  [##################..] 72.0 GiB of 80.0 GiB  97% busy  64 C",
-        "  Incidents  3 h 6 min ago  gpu_oom  down 42 s  the next start leaves more GPU memory free",
+        "  Incidents  3 h 6 min ago  gpu_oom  down 42 s  the restart leaves more GPU memory free",
         "  State      /var/lib/vguard/8000",
     ]
 

@@ -13,6 +13,7 @@ import pytest
 from tests.standin.endings import GPU_OOM
 from tests.store.support import HISTORY, INCIDENT, STATUS
 from tests.support import wait_for
+from tests.support.guard import VGUARD
 from vguard.store.instance import InstanceStore
 
 
@@ -95,6 +96,59 @@ def test_a_name_may_follow_the_command(guard, instance):
     for words in (["--name", "blue", "reset", "8001"], ["reset", ""]):
         assert guard.run(*words).returncode == 2
     assert "dropped --max-model-len" in guard.run("reset", "8001").stderr
+
+
+def test_several_instances_are_listed_and_all_that_run_must_serve(guard, instance):
+    def listed():
+        result = guard.run("status", "--json")
+        document = json.loads(result.stdout)
+        return result.returncode, document.get("name"), [each["name"] for each in document["instances"]]
+
+    instance("old", "stopped")
+    instance("older", "stopped")
+    assert listed() == (3, None, ["old", "older"])
+    instance("blue")
+    assert listed() == (0, "blue", ["blue", "old", "older"])
+    green = instance("green")
+    assert listed() == (0, None, ["blue", "green", "old", "older"])
+    green.save_status(replace(STATUS, name="green", state="restarting", reason="gpu_oom: it ran out"))
+    result = guard.run("status")
+    assert (result.returncode, result.stdout.split("\n")[2].split()[:2]) == (3, ["green", "restarting"])
+    assert "green: gpu_oom: it ran out" in result.stdout
+
+
+def test_instances_that_start_together_on_one_gpu_are_both_warned_and_both_serve(guard, nvml):
+    nvml.add(count=3)
+    blue = guard.serve("-tp", "2", options=("--name", "blue"), env={**nvml.env, "CUDA_VISIBLE_DEVICES": "0,1"})
+    green = guard.serve(options=("--name", "green"), env={**nvml.env, "CUDA_VISIBLE_DEVICES": f"{nvml.uuid(1)},0"})
+    for running, other in ((blue, "green"), (green, "blue")):
+        running.wait_for_line(f"the instance {other} also claims GPU 1. ")
+        running.wait_until_serving()
+        assert len(running.said("also claims")) == 1
+    assert "green also claims GPU 1\n" in guard.run("status", "blue").stdout
+    green.process.kill()
+    green.wait()
+    assert "also claims" not in guard.run("status").stdout
+
+
+def test_while_down_the_reason_is_the_failure_and_its_command_starts_the_same_server(guard, standin):
+    standin.script({}, {"hold": True}, {})
+    env = {"CUDA_VISIBLE_DEVICES": "1", "HF_TOKEN": "sesame-1234"}
+    running = guard.serve("--chat-template", "a 'b'\n{{c}}", options=("--name", "blue", "--max-restarts", "7"), env=env)
+    running.wait_until_serving()
+    standin.crash(GPU_OOM)
+    second = standin.wait_for_start(2)
+    status = running.wait_until(lambda: (now := running.status())["vllm_pid"] == second["pid"] and now, "the restart")
+    assert (status["reason"], status["model"]) == ("gpu_oom: the restart leaves more GPU memory free", "some/model")
+    assert running.stop() == 0
+    command = guard.run("incidents", "last").stdout.split("\n")[-2]
+    assert "sesame" not in command
+    assert " vguard --name blue --max-restarts 7 serve some/model " in command
+    shell = {"PATH": f"{Path(VGUARD).parent}:{os.defpath}", "HF_TOKEN": "sesame-1234"}
+    script = f"{command} & trap 'kill $!; wait' EXIT; read"
+    with subprocess.Popen(["bash", "-c", script], env=shell, stdin=subprocess.PIPE):
+        third = standin.wait_for_start(3)
+    assert (third["argv"], third["env"].items() >= env.items()) == (second["argv"], True)
 
 
 def test_an_ended_instance_can_be_read_and_reset_but_not_restarted(guard, instance):

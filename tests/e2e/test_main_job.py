@@ -45,7 +45,7 @@ def test_out_of_memory_is_met_with_lower_settings_until_the_server_is_stable(gua
     assert (utilization["from"], utilization["to"]) == (0.95, in_force()[-1])
     assert running.said("change --gpu-memory-utilization: 0.95 -> ")
     assert running.said("change --max-num-seqs: 256 -> ")
-    assert json.loads(guard.run("incidents", "--json", "last").stdout)["command"].startswith("vguard serve some/model ")
+    assert " serve some/model " in json.loads(guard.run("incidents", "--json", "last").stdout)["command"]
 
 
 def test_a_server_that_always_dies_ends_with_75_after_the_budget(guard, standin):

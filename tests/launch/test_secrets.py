@@ -137,7 +137,7 @@ def test_masked_command():
     changes = [("--max-num-seqs", 8), ("NCCL_P2P_DISABLE", "1"), ("OLD", None)]
     launch = launch.with_changes(Change(name, None, value, "test") for name, value in changes)
     assert masked_command(launch) == (
-        "env -u OLD NCCL_P2P_DISABLE=1 vllm serve m --api-key '***' '***' --chat-template 'x y\\x1b' -tp 2 "
+        "env -u OLD NCCL_P2P_DISABLE=1 vllm serve m --api-key '***' '***' --chat-template $'x y\\x1b' -tp 2 "
         "--max-num-seqs=8"
     )
 

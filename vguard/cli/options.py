@@ -1,5 +1,7 @@
 """The options of `vguard.settings`, as flags of the command."""
 
+import contextlib
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
@@ -37,6 +39,26 @@ def settings_from(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Setti
         if value is not None
     }
     return load_settings(texts, environ, texts.get("settings"), _rule_ids)
+
+
+def invocation(*command: str) -> tuple[str, ...]:
+    """The words that would start this vguard again, up to those of vLLM."""
+    flags = click.get_current_context().find_root().params
+    words = ["--settings", _absolute(flags["settings"])] if flags["settings"] else []
+    for option in OPTIONS:
+        value = flags[option.attribute]
+        if isinstance(value, bool):
+            words.append(option.flag if value else f"--no-{option.key}")
+        elif value:
+            text = ",".join(value) if option.is_list else value
+            words += [option.flag, _absolute(text) if option.metavar == "DIR" else text]
+    return ("vguard", *words, *command)
+
+
+def _absolute(path: str) -> str:
+    with contextlib.suppress(OSError):  # the working folder may be gone
+        return os.path.abspath(os.path.expanduser(path))
+    return path
 
 
 def _rule_ids() -> Collection[str]:

@@ -64,7 +64,7 @@ def wrap(text: str, width: int | None, first: str = "", rest: str | None = None)
     ) or [first.rstrip()]
 
 
-def wrapped_table(rows: Sequence[Sequence[str]], width: int | None) -> list[str]:
+def wrapped_table(rows: Sequence[Sequence[str]], width: int | None, *, has_header: bool = False) -> list[str]:
     """A table whose last column is prose. That is wrapped in its column or, if little room is left, below its row."""
     whole = table(rows)
     if width is None or all(len(line) <= width for line in whole):
@@ -75,8 +75,10 @@ def wrapped_table(rows: Sequence[Sequence[str]], width: int | None) -> list[str]
     for start, (*_, prose) in zip(starts, rows, strict=True):
         if column + max([_NARROWEST, *map(len, prose.split())]) <= width:
             lines += wrap(prose, width, start.ljust(column))
+        elif prose and not (has_header and not lines):
+            lines += [start, *wrap(prose, width, "  ")]
         else:
-            lines += [start, *wrap(prose, width, "  ")] if prose else [start]
+            lines.append(start)
     return lines
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vguard.core.exits import NOT_FOUND, Refusal
@@ -26,7 +27,9 @@ def original_environment() -> dict[str, str]:
     return env | {name: value for name, _, value in given}
 
 
-def prepare_serve(settings: Settings, words: Sequence[str], *, need_vllm: bool) -> tuple[Launch, Install]:
+def prepare_serve(
+    settings: Settings, words: Sequence[str], *, need_vllm: bool, invocation: tuple[str, ...] = ()
+) -> tuple[Launch, Install]:
     env = original_environment()
     try:
         executable = find_vllm(settings.vllm, env)
@@ -35,15 +38,19 @@ def prepare_serve(settings: Settings, words: Sequence[str], *, need_vllm: bool) 
             raise
         executable = "vllm"
     install = inspect_install([executable, "serve"], env)
-    return _for_build(read_serve(executable, words, env, _version(settings, install)), settings, install), install
+    launch = replace(read_serve(executable, words, env, _version(settings, install)), invocation=invocation)
+    return _for_build(launch, settings, install), install
 
 
-def prepare_command(settings: Settings, command: Sequence[str]) -> tuple[Launch, Install]:
+def prepare_command(
+    settings: Settings, command: Sequence[str], invocation: tuple[str, ...] = ()
+) -> tuple[Launch, Install]:
     env = original_environment()
     if shutil.which(command[0]) is None:
         raise Refusal(f"cannot run {command[0]}: it is not an executable file, and not on PATH.", NOT_FOUND)
     install = inspect_install(command, env)
-    return _for_build(read_command(command, env, _version(settings, install)), settings, install), install
+    launch = replace(read_command(command, env, _version(settings, install)), invocation=invocation)
+    return _for_build(launch, settings, install), install
 
 
 def vllm_version_text(settings: Settings) -> str:

@@ -4,6 +4,7 @@ import gc
 
 import click
 
+from vguard.cli.options import invocation
 from vguard.cli.passthrough import become
 from vguard.cli.prepare import original_environment, prepare_command
 from vguard.engine.process.signals import take_signals
@@ -22,4 +23,4 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
     # Imported last: it takes about 0.3 s, which --mode off is spared, and in which a signal must not be lost.
     from vguard.supervisor.startup import supervise
 
-    supervise(settings, lambda: prepare_command(settings, words))
+    supervise(settings, lambda: prepare_command(settings, words, invocation("run", "--")))

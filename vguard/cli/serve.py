@@ -4,6 +4,7 @@ import gc
 
 import click
 
+from vguard.cli.options import invocation
 from vguard.cli.passthrough import VerbatimCommand, become_vllm
 from vguard.cli.prepare import prepare_serve
 from vguard.engine.process.signals import take_signals
@@ -14,7 +15,7 @@ from vguard.settings import Settings
 @click.command("serve", cls=VerbatimCommand)
 @click.pass_obj
 def command(settings: Settings, words: tuple[str, ...]) -> None:
-    """Check the launch, then supervise `vllm serve` with the same arguments."""
+    """Check the launch, then supervise `vllm serve ARGS`."""
     if settings.mode == "off" or wants_help(words):
         become_vllm(settings, ["serve", *words])
     take_signals()
@@ -22,4 +23,4 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
     # Imported last: it takes about 0.3 s, which --mode off is spared, and in which a signal must not be lost.
     from vguard.supervisor.startup import supervise
 
-    supervise(settings, lambda: prepare_serve(settings, words, need_vllm=True))
+    supervise(settings, lambda: prepare_serve(settings, words, need_vllm=True, invocation=invocation("serve")))

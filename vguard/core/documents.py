@@ -58,6 +58,8 @@ def status_document(status: Status) -> Document:
             "last_incident": incidents[-1] if incidents else None,
             "incidents": incidents,
             "gpus": [_gpu(gpu) for gpu in status.gpus],
+            "claimed_gpus": [{"index": gpu.index, "uuid": gpu.uuid} for gpu in status.claimed_gpus],
+            "model": status.model,
             "load": status.load,
             "warnings": status.warnings,
             "hangs_unseen": status.hangs_unseen,

@@ -63,6 +63,7 @@ class Launch:
     remarks: tuple[ArgumentProblem, ...] = ()
     opaque: bool = False  # vLLM's arguments cannot be seen (`bash -c ...`), so only variables can be changed
     changes: tuple[Change, ...] = ()
+    invocation: tuple[str, ...] = field(default=(), repr=False)  # vguard's own words, up to `serve` or `run --`
 
     def given(self, name: str) -> Value:
         """The user's own value of a flag or variable."""

@@ -87,6 +87,8 @@ class Status:
     incidents: tuple[Incident, ...] = ()  # the last few, oldest first
     outage_seconds: float = 0.0  # in all, since vguard started
     gpus: tuple[Gpu, ...] = ()
+    claimed_gpus: tuple[Gpu, ...] = ()  # all that it uses or keeps for itself, whether or not vLLM is up
+    model: str | None = None
     load: Load | None = None  # None unless vLLM serves and its metrics are fresh
     warnings: tuple[ActiveWarning, ...] = ()  # of the start that serves, oldest first
     hangs_unseen: str | None = None  # why hangs cannot be seen for this launch

@@ -93,7 +93,8 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def is_placeholder(value: str) -> bool:
-    return value.strip().lower() in _NOT_SECRET
+    """Also `${NAME:?}`, with which an incident's command takes a secret from the shell."""
+    return value.strip().lower() in _NOT_SECRET or re.fullmatch(r"\$\{\w+:\?\}", value) is not None
 
 
 def names_an_identifier(name: str) -> bool:

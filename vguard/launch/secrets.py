@@ -5,14 +5,13 @@ import html
 import json
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
 from vguard.core.launch import Change, Launch
 from vguard.core.status import Incident
-from vguard.core.text import printable
 from vguard.launch.edit import changed_variables, command_line
 from vguard.launch.secret_names import MASK, is_placeholder, is_secret
 from vguard.launch.secret_shapes import mask_shapes
@@ -111,14 +110,23 @@ def _any_escape(character: str) -> str:
     return f"(?i:{'|'.join(sorted(spellings, key=lambda spelling: (-len(spelling), spelling)))})"
 
 
-def masked_command(launch: Launch) -> str:
+def masked_command(launch: Launch, behind: Sequence[str] = ()) -> str:
     """The command as a shell would take it, with all changes, and the changed variables in front."""
     scrub = Scrubber(launch)
     variables = changed_variables(launch)
     unset = [word for name, value in variables.items() if value is None for word in ("-u", name)]
     front = [shlex.join(["env", *unset])] if unset else []
-    front += [f"{name}={shlex.quote(scrub.value(text, name))}" for name, text in variables.items() if text is not None]
-    words = command_line(launch)
+    front += [f"{name}={shell_word(scrub.value(text, name))}" for name, text in variables.items() if text is not None]
+    words = [*behind, *command_line(launch)]
     secret = dict(secret_words(words))
     shown = [word.removesuffix(secret[at]) + MASK if secret.get(at) else scrub(word) for at, word in enumerate(words)]
-    return printable(" ".join([*front, shlex.join(shown)]))
+    return " ".join([*front, *map(shell_word, shown)])
+
+
+def shell_word(word: str) -> str:
+    """Quoted, on one line that is safe to show. A line break or a control character needs bash's `$'...'`."""
+    if word.isprintable():
+        return shlex.quote(word)
+    errors = "surrogatepass" if re.search("[\ud800-\udc7f\udd00-\udfff]", word) else "surrogateescape"
+    escaped = word.encode(errors=errors).decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + escaped.replace("'", r"\x27") + "'"

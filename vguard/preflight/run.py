@@ -16,6 +16,7 @@ RULES = (
     arguments.config_file,
     arguments.missing_file,
     arguments.tool_parser,
+    arguments.masked_secret,
     batches.batched_tokens,
     batches.batch_sequences,
     conflicts.conflicting_flags,

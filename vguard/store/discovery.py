@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -34,6 +34,15 @@ class GpuLine:
 
 
 @dataclass(frozen=True)
+class ClaimedGpu:
+    index: int
+    uuid: str  # the same in every container, and different on every host and for each MIG instance
+
+
+OtherClaims = Sequence[tuple[str, list[int]]]  # another instance's name, and the GPUs that both claim
+
+
+@dataclass(frozen=True)
 class WarningLine:
     kind: str  # a later vguard may have more kinds
     text: str
@@ -62,6 +71,8 @@ class StatusSummary:
     fixes: dict[str, dict[str, Any]] = field(default_factory=dict)
     incidents: tuple[IncidentLine, ...] = ()
     gpus: tuple[GpuLine, ...] = ()
+    claimed_gpus: tuple[ClaimedGpu, ...] = ()
+    model: str | None = None
     load: Load | None = None
     warnings: tuple[WarningLine, ...] = ()
     hangs_unseen: str | None = None
@@ -89,14 +100,34 @@ def search_roots(environ: Mapping[str, str]) -> list[Path]:
 
 def find(roots: Iterable[Path], name: str | None, environ: Mapping[str, str]) -> list[Instance]:
     """The instances called `name`, or all. A root that cannot be listed has none."""
-    found: dict[str, Instance] = {}
+    return [look(folder) for folder in _instance_folders(roots, name, environ).values()]
+
+
+def other_claims(own: Path, claimed: Sequence[ClaimedGpu], environ: Mapping[str, str]) -> OtherClaims:
+    """The running instances, beside the folder `own` or in the usual places, that claim some of the same GPUs."""
+    folders = _instance_folders([own.parent, *search_roots(environ)], None, environ) if claimed else {}
+    folders.pop(os.path.realpath(own), None)
+    found = []
+    for folder in folders.values():
+        with contextlib.suppress(OSError, codec.UnreadableFile):
+            document, current = _read_status(folder)
+            other = _instance(folder, current, document)
+            theirs = {gpu.uuid for gpu in other.summary.claimed_gpus if gpu.uuid}
+            if other.running and (indexes := [gpu.index for gpu in claimed if gpu.uuid in theirs]):
+                found.append((other.name, indexes))
+    return found
+
+
+def _instance_folders(roots: Iterable[Path], name: str | None, environ: Mapping[str, str]) -> dict[str, Path]:
+    """By their real paths, since two roots may be one."""
+    found: dict[str, Path] = {}
     for root in roots:
         if root == paths.temporary_root(environ) and not paths.is_private(root):
             continue
         for folder in _folders(root, name):
             if any(os.path.lexists(folder / part) for part in (paths.LOCK, paths.STATUS, paths.INCIDENTS)):
-                found.setdefault(os.path.realpath(folder), look(folder))
-    return list(found.values())
+                found.setdefault(os.path.realpath(folder), folder)
+    return found
 
 
 def _folders(root: Path, name: str | None) -> list[Path]:

@@ -16,27 +16,23 @@ from vguard import __version__
 from vguard.aio import in_thread
 from vguard.core.gpu import Gpu
 from vguard.core.history import History
-from vguard.core.launch import Change, Launch
+from vguard.core.launch import Change
 from vguard.core.status import Incident, Notice, Status
-from vguard.core.text import duration
-from vguard.launch.secrets import Scrubber, masked_command
+from vguard.core.text import duration, past_action
+from vguard.launch.secrets import Scrubber
 from vguard.policy.events import RecordIncident
 from vguard.policy.state import MachineState, RunState
 from vguard.report.console import incident_lines
 from vguard.report.reporter import Reporter
 from vguard.store.instance import InstanceStore
 from vguard.store.saved_history import masked_history
+from vguard.supervisor.paste import command_to_paste
 
 log = logging.getLogger(__name__)
 
 RECENT = 5
 CLOSE_TIMEOUT = 4.0
 SAVE_INTERVAL = 5.0  # of a status that has not changed: saving it also retries what failed, and mends the folder
-
-
-def _as_typed(launch: Launch) -> Launch:
-    """So that pasting an incident's command keeps vguard in front of vLLM."""
-    return replace(launch, program=("vguard", "serve")) if launch.program[1:] == ("serve",) else launch
 
 
 class Journal:
@@ -46,9 +42,10 @@ class Journal:
         store: InstanceStore,
         reporters: Sequence[Reporter],
         scrub: Scrubber,
+        invocation: tuple[str, ...] = ("vguard", "serve"),
     ) -> None:
         self.store = store
-        self._reporters, self._scrub = reporters, scrub
+        self._reporters, self._scrub, self._invocation = reporters, scrub, invocation
         self._faulty: set[str] = set()
         self._status = Status(name, "starting", os.getpid(), time.time())
         self._incidents = {incident.id: incident for incident in store.recent_incidents(RECENT)}
@@ -114,7 +111,7 @@ class Journal:
             gpus=gpus,
             vllm_version=self._status.vllm_version,
             vguard_version=__version__,
-            command=masked_command(_as_typed(record.launch)),
+            command=command_to_paste(record.launch, self._invocation, self._scrub),
         )
         incident = self._scrub.incident(incident)
         self._restart_cause = incident.cause.value
@@ -145,7 +142,8 @@ class Journal:
             current,
             name=before.name,
             started_at=before.started_at,
-            reason=self._scrub(current.reason),
+            reason=self._scrub(self._reason(state, current)),
+            model=current.model and self._scrub(current.model),
             serving_since=(before.serving_since or time.time()) if serving else None,
             restarts=state.restarts,
             restarts_by_cause=dict(self._causes),
@@ -171,6 +169,17 @@ class Journal:
 
     def masked(self, changes: Sequence[Change]) -> tuple[Change, ...]:
         return tuple(map(self._scrub.change, changes))
+
+    def _reason(self, state: MachineState, current: Status) -> str:
+        """Until vLLM serves again, the failure is why it is down, whatever vguard is doing about it just now."""
+        if current.state != "restarting" or not self._open:
+            return current.reason
+        failure = self._incidents[self._open[-1]]
+        if state.run_state is RunState.STARTING:
+            return f"{failure.cause}: {past_action(failure.action)}"
+        if state.run_state is RunState.WAITING and not current.reason.startswith(failure.cause.value):
+            return f"{failure.cause}; now {current.reason}"
+        return current.reason
 
     def _announce_warnings(self, before: Status) -> None:
         old, new = ({(one.kind, one.since): one for one in status.warnings} for status in (before, self._status))

@@ -12,6 +12,7 @@ from collections import deque
 from functools import partial
 
 from vguard.aio import BackgroundJobs, in_thread, to_next_beat
+from vguard.checkpoint.location import model_name
 from vguard.core import exits
 from vguard.core.facts import Facts
 from vguard.core.history import History
@@ -38,6 +39,7 @@ from vguard.supervisor.journal import Journal
 from vguard.supervisor.postmortem import Postmortem
 from vguard.supervisor.ray_files import RayFiles
 from vguard.supervisor.readiness import Readiness
+from vguard.supervisor.shared_gpus import warn_of_shared_gpus
 from vguard.watchers.base import Observations
 
 log = logging.getLogger(__name__)
@@ -103,6 +105,7 @@ class Supervisor:
         self._jobs.start("the state folder", self._journal.write_store)
         control = partial(serve_control, self._journal.store, self._take_order)
         self._jobs.start("the control socket", control, again=True)
+        self._jobs.start("looking for shared GPUs", partial(warn_of_shared_gpus, self._journal.store), again=True)
         await self._journal.start_reporters()
         while self._state.run_state is not RunState.ENDED:
             if not self._events:
@@ -266,6 +269,8 @@ class Supervisor:
             isolating=self._shield.isolating,
             quarantine=self._shield.quarantine,
             gpus=self._gpus.gpus,
+            claimed_gpus=self._config.facts.used_gpus,
+            model=model_name(base),
             load=seen.load,
             warnings=tuple(seen.warnings.values()),
             hangs_unseen=seen.hangs_unseen,

@@ -83,7 +83,7 @@ def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlet
     history = _resume(settings, saved, base, facts)
 
     async def run() -> int:
-        journal = Journal(name, store, _reporters(settings, name), scrub)
+        journal = Journal(name, store, _reporters(settings, name), scrub, launch.invocation)
         if stored and masked_history(history, scrub) != stored and settings.mode == "act":
             journal.save(history)
         config = RunConfig(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)), facts)

@@ -130,5 +130,6 @@ def _verdict(findings: Sequence[Finding], width: int | None) -> str:
         return click.style("No error found", fg="green", bold=True) + (f": {tally}." if tally else ".")
     rules = ",".join(dict.fromkeys(finding.rule for finding in findings if finding.severity == "error"))
     verdict = click.style("vLLM would fail", fg="red", bold=True)
+    override = f"If that is wrong, override it with `vguard --skip-check {rules}`."
     gap = " " if width is None else "\n"
-    return f"{verdict}: {tally}. If that is wrong, override it with{gap}`vguard --skip-check {rules}`."
+    return f"{verdict}: {tally}.{gap}" + "\n".join(wrap(override, width))

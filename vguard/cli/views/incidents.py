@@ -12,6 +12,7 @@ from vguard.core.text import duration, past_action, printable, size
 from vguard.launch.secret_names import MASK
 
 _TIE = "\N{NO-BREAK SPACE}"
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
 _PHASES = {"startup": "while starting", "serving": "while serving", None: ""}
 
 
@@ -25,7 +26,7 @@ def incident_table(incidents: Sequence[Incident], folder: Path, width: int | Non
         when = local_time(incident.time)
         action = changes or _action(incident, is_last=incident is incidents[-1])
         rows.append([incident.id, when, incident.cause.value, incident.phase or "-", outage, action])
-    return "\n".join(wrapped_table(rows, width))
+    return "\n".join(wrapped_table(rows, width, has_header=True))
 
 
 def _action(incident: Incident, *, is_last: bool = True) -> str:
@@ -33,7 +34,6 @@ def _action(incident: Incident, *, is_last: bool = True) -> str:
 
 
 def incident_markdown(incident: Incident, width: int | None = None) -> str:
-    """`width` wraps all but the command, which has to be copied whole."""
     outage = incident.outage_seconds
     facts = {
         "Time": local_time(incident.time, "%Y-%m-%d %H:%M:%S %z"),
@@ -64,7 +64,7 @@ def incident_markdown(incident: Incident, width: int | None = None) -> str:
     if incident.command:
         lead = "To make the change permanent, start with this" if incident.changes else "Nothing was changed"
         masks = f" First replace each `{MASK}` with its secret." if MASK in incident.command else ""
-        blocks += ["## Command", _paragraph(f"{lead}.{masks}", width), _literal([incident.command], None)]
+        blocks += ["## Command", _paragraph(f"{lead}.{masks}", width), _command(incident.command, width)]
     return "\n\n".join(block for block in blocks if block)
 
 
@@ -77,6 +77,19 @@ def _literal(texts: Iterable[str], width: int | None, label: str = "") -> str:
     lines = [line.expandtabs(4) for text in texts if text for line in text.split("\n")]
     margins = [f"    {label}", *[f"    {' ' * len(label)}"] * len(lines)]
     return "\n".join(part for line, margin in zip(lines, margins, strict=False) for part in wrap(line, width, margin))
+
+
+def _command(command: str, width: int | None) -> str:
+    """Broken only between words, and with backslashes, so that it can be copied whole."""
+    if width is None:
+        return _literal([command], None)
+    lines: list[str] = []
+    for word in _SHELL_WORD.findall(printable(command)):
+        if lines and len(f"    {lines[-1]} {word} \\") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return " \\\n".join(f"    {line}" for line in lines)
 
 
 def _list(items: Iterable[str], width: int | None) -> str:

@@ -1,60 +1,74 @@
 """The status of an instance, to be read at a glance."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
-from vguard.cli.output import local_time, table
+from vguard.cli.output import local_time, table, wrap, wrapped_table
 from vguard.core.launch import show_value
 from vguard.core.status import Load, Quarantined
-from vguard.core.text import duration, printable, size
-from vguard.store.discovery import GpuLine, Instance, StatusSummary
+from vguard.core.text import duration, past_action, printable, ranges, size
+from vguard.store.discovery import GpuLine, Instance, OtherClaims, StatusSummary
 
 _BAR = 20
 _INCIDENTS = 5
+_MARGIN = 13  # holds the title of a section
 
 
-def status_text(instance: Instance, now: float) -> str:
+def status_text(instance: Instance, now: float, width: int | None = None, shared: OtherClaims = ()) -> str:
     """With colour codes, which click drops unless they are wanted."""
-    status = instance.summary
+    status, room = instance.summary, width and width - _MARGIN
+
+    def prose(*texts: str | None) -> list[str]:
+        return [line for text in texts if text for line in wrap(text, room, "", "  ")]
+
     sections = {
-        "Why": [printable(status.reason)] if status.reason else [],
-        "Warnings": [printable(f"{one.kind}, for {_since(one.since, now)}: {one.text}") for one in status.warnings],
-        "vLLM": _vllm(status, instance.running),
-        "vguard": _vguard(instance, now),
-        "Load": [_load(status.load)] if status.load else [],
-        "Restarts": [_restarts(status)],
-        "Degraded": _changes(status.degraded),
-        "Corrected": _changes(status.fixes),
-        "GPUs": table([_gpu(gpu) for gpu in status.gpus]) if instance.running else [],
-        "Shield": _shield(status, status.isolating if instance.running else 0),
-        "Refused": _quarantine(status.quarantine if instance.running else (), now),
-        "Hangs": [f"cannot be seen: {printable(status.hangs_unseen)}"] if status.hangs_unseen else [],
-        "Incidents": _incidents(status, now),
-        "State": [printable(str(instance.folder))],
+        "Why": prose(status.reason),
+        "Warnings": prose(
+            *(f"{one.kind}, for {since(one.since, now)}: {one.text}" for one in status.warnings),
+            *(f"the instance {name} also claims GPU {ranges(indexes)}" for name, indexes in shared),
+        ),
+        "Model": prose(status.model),
+        "vLLM": prose(*_vllm(status, instance.running)),
+        "vguard": prose(*_vguard(instance, now)),
+        "Load": prose(_load(status.load) if status.load else None),
+        "Restarts": prose(_restarts(status)),
+        "Degraded": _changes(status.degraded, room),
+        "Corrected": _changes(status.fixes, room),
+        "GPUs": _gpus(status.gpus, room) if instance.running else [],
+        "Shield": prose(*_shield(status, status.isolating if instance.running else 0)),
+        "Refused": prose(*_quarantine(status.quarantine if instance.running else (), now)),
+        "Hangs": prose(status.hangs_unseen and f"cannot be seen: {status.hangs_unseen}"),
+        "Incidents": _incidents(instance, now, room),
+        "State": prose(str(instance.folder)),
     }
     lines = [_headline(status, now)]
     for title, rows in sections.items():
-        lines += [f"  {title if index == 0 else '':<9}  {row}" for index, row in enumerate(rows)]
+        lines += [f"  {title if index == 0 else ''}".ljust(_MARGIN) + row for index, row in enumerate(rows)]
     return "\n".join(lines)
+
+
+def colour(status: StatusSummary) -> str:
+    if status.state == "serving" and not (status.degraded or status.warnings):
+        return "green"
+    return "red" if status.state == "failed" else "yellow"
 
 
 def _headline(status: StatusSummary, now: float) -> str:
     text: str = status.state
     if status.state == "serving":
-        text += f" for {_since(status.serving_since, now)}" if status.serving_since else ""
+        text += f" for {since(status.serving_since, now)}" if status.serving_since else ""
         text += ", degraded" if status.degraded else ""
         text += ", with a warning" if status.warnings else ""
     elif status.stage and status.state in ("starting", "restarting"):
         text += f" ({printable(status.stage)})"
     elif status.exit_status is not None:
         text += f" (exit status {status.exit_status})"
-    colour = "green" if status.state == "serving" and not (status.degraded or status.warnings) else "yellow"
-    return f"{printable(status.name)}: " + click.style(text, "red" if status.state == "failed" else colour, bold=True)
+    return f"{printable(status.name)}: " + click.style(text, colour(status), bold=True)
 
 
-def _since(then: float, now: float) -> str:
+def since(then: float, now: float) -> str:
     return duration(max(0, round(now - then)))
 
 
@@ -69,7 +83,7 @@ def _vguard(instance: Instance, now: float) -> list[str]:
     if started is None:
         return []
     if instance.running:
-        return [f"up {_since(started, now)}, pid {instance.summary.pid}"]
+        return [f"up {since(started, now)}, pid {instance.summary.pid}"]
     return [f"not running; last started {local_time(started)}"]
 
 
@@ -100,42 +114,45 @@ def _quarantine(entries: tuple[Quarantined, ...], now: float) -> list[str]:
     for entry in entries:
         what = f"one request (sha256 {entry.sha256[:16]})" if entry.sha256 else "requests"
         fields = f" with {', '.join(entry.fields)}" if entry.fields else ""
-        lines.append(printable(f"{what} to {' or '.join(entry.routes)}{fields}, for {_since(now, entry.until)} more"))
+        lines.append(printable(f"{what} to {' or '.join(entry.routes)}{fields}, for {since(now, entry.until)} more"))
     return [*lines, "`vguard reset` lifts the quarantine"] if lines else []
 
 
-def _changes(changes: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    return table(
-        [
-            [name, f"{show_value(change.get('from'))} -> {show_value(change.get('to'))}", str(change.get("reason", ""))]
-            for name, change in changes.items()
+def _changes(changes: Mapping[str, Mapping[str, Any]], width: int | None) -> list[str]:
+    rows = [
+        [name, f"{show_value(change.get('from'))} -> {show_value(change.get('to'))}", str(change.get("reason", ""))]
+        for name, change in changes.items()
+    ]
+    return wrapped_table(rows, width)
+
+
+def _gpus(gpus: Sequence[GpuLine], width: int | None) -> list[str]:
+    rows = table([[f"{gpu.index} {gpu.name}", *_readings(gpu, _BAR)] for gpu in gpus])
+    if width and any(len(row) > width for row in rows):  # the names go above the readings
+        rows = [
+            *wrap(", ".join(dict.fromkeys(gpu.name for gpu in gpus)), width),
+            *table([[str(gpu.index), *_readings(gpu, _BAR if width >= 64 else _BAR // 2)] for gpu in gpus]),
         ]
-    )
+    return rows + [line for gpu in gpus if gpu.fault for line in wrap(f"GPU {gpu.index} FAULT: {gpu.fault}", width)]
 
 
-def _gpu(gpu: GpuLine) -> list[str]:
+def _readings(gpu: GpuLine, bar: int) -> list[str]:
     memory = "memory unknown"
     if gpu.total and gpu.used is not None:
-        filled = min(_BAR, max(0, round(_BAR * gpu.used / gpu.total)))
-        memory = f"[{'#' * filled}{'.' * (_BAR - filled)}] {size(gpu.used)} of {size(gpu.total)}"
+        filled = min(bar, max(0, round(bar * gpu.used / gpu.total)))
+        memory = f"[{'#' * filled}{'.' * (bar - filled)}] {size(gpu.used)} of {size(gpu.total)}"
     return [
-        f"{gpu.index} {gpu.name}",
         memory,
         "" if gpu.utilization is None else f"{gpu.utilization}% busy",
         "" if gpu.temperature is None else f"{gpu.temperature} C",
-        f"FAULT: {gpu.fault}" if gpu.fault else "",
     ]
 
 
-def _incidents(status: StatusSummary, now: float) -> list[str]:
-    return table(
-        [
-            [
-                f"{_since(incident.time, now)} ago",
-                incident.cause,
-                "" if incident.outage_seconds is None else f"down {duration(incident.outage_seconds)}",
-                incident.action,
-            ]
-            for incident in reversed(status.incidents[-_INCIDENTS:])
-        ]
-    )
+def _incidents(instance: Instance, now: float, width: int | None) -> list[str]:
+    rows = []
+    for age, incident in enumerate(reversed(instance.summary.incidents[-_INCIDENTS:])):
+        awaits_a_start = age == 0 and incident.outage_seconds is None and not instance.running
+        down = "" if incident.outage_seconds is None else f"down {duration(incident.outage_seconds)}"
+        action = incident.action if awaits_a_start else past_action(incident.action)
+        rows.append([f"{since(incident.time, now)} ago", incident.cause, down, action])
+    return wrapped_table(rows, width)

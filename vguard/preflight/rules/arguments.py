@@ -137,3 +137,18 @@ def tool_parser(launch: Launch, facts: Facts) -> Findings:
                 f"The installed vLLM has no {flag} {name}, and fails on it unless a plugin adds it.",
                 f"Use {flag} {near[0]}." if near else f"Use one of: {', '.join(sorted(known))}.",
             )
+
+
+@rule(
+    "masked-secret",
+    "The command in an incident has `***` in place of each secret argument.",
+    warning="`--api-key` or `--hf-token` is still that mask.",
+)
+def masked_secret(launch: Launch, facts: Facts) -> Findings:
+    for flag in ("--api-key", "--hf-token"):
+        value = launch.get(flag)
+        if "***" in (value if isinstance(value, list) else [value]):
+            yield warning(
+                f"{flag} is ***, as in a command copied from an incident.",
+                "Put the real one in its place: vLLM would use the mask itself.",
+            )
