@@ -10,7 +10,7 @@ from vguard.core.failure import Cause
 from vguard.core.launch import Endpoint
 from vguard.host.facts import gather_facts
 from vguard.host.files import missing_files
-from vguard.host.memory import memory_limit, oom_kills, shm_space
+from vguard.host.memory import memory_held, memory_limit, memory_room, oom_kills, shm_space
 from vguard.host.obstacles import gpu_obstacle, model_obstacle, port_obstacle, socket_blocked, stale_socket
 from vguard.launch.install import inspect_install
 
@@ -165,6 +165,46 @@ def test_cgroup_v1_in_a_container(tmp_path, root):
     files = {"memory.limit_in_bytes": "2000\n", "memory.oom_control": "oom_kill_disable 0\noom_kill 3\n"}
     proc = cgroups(tmp_path, "4:memory:/docker/x\n0::/\n", f"2 1 0:2 {root} {{}} rw - cgroup cgroup rw,memory", files)
     assert (memory_limit(proc), oom_kills(proc)) == (2000, 3)
+
+
+@pytest.mark.parametrize(
+    ("membership", "kind", "files"),
+    [
+        (
+            "0::/a/b",
+            "cgroup2 cgroup2 rw",
+            {
+                "a/b/memory.max": "9000",
+                "a/b/memory.current": "1000",
+                "a/memory.max": "10000",
+                "a/memory.current": "9900",
+                "a/memory.stat": "file 5000\nshmem 1100\nactive_file 900\ninactive_file 2900\nslab_reclaimable 100\n",
+            },
+        ),
+        (
+            "4:memory:/",
+            "cgroup cgroup rw,memory",
+            {
+                "memory.limit_in_bytes": "10000",
+                "memory.usage_in_bytes": "9900",
+                "memory.stat": "active_file 1\ntotal_cache 5000\ntotal_active_file 900\ntotal_inactive_file 3000\n",
+            },
+        ),
+    ],
+)
+def test_the_page_cache_is_room_and_shared_memory_is_not(tmp_path, membership, kind, files):
+    (tmp_path / "self").mkdir()
+    proc = cgroups(tmp_path / "self", membership, f"2 1 0:2 / {{}} rw - {kind}", files)
+    assert memory_room(proc) == 4000
+    (tmp_path / "meminfo").write_text("MemFree:   1 kB\nMemAvailable:   3 kB\n")
+    assert memory_room(proc) == 3072
+
+
+def test_memory_that_processes_hold_leaves_out_files_and_counts_shared_memory_once(tmp_path):
+    for pid in ("1", "2"):
+        (tmp_path / pid).mkdir()
+        (tmp_path / pid / "status").write_text("RssAnon: 10 kB\nRssFile: 900 kB\nRssShmem:\t 5 kB\nVmSwap:\t 1 kB\n")
+    assert memory_held([1, 2, 3], tmp_path / "self") == 27 * 1024
 
 
 def test_no_limit_and_no_cgroup(tmp_path):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import socket
 import subprocess
@@ -12,31 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import free_port, wait_for
+from tests.support import free_port
+from tests.support.cgroup import cgroup, joining  # noqa: F401
 from tests.support.real import START_TIMEOUT, titled
 
 pytestmark = pytest.mark.real
-
-
-@pytest.fixture
-def cgroup():
-    """The limit file of a new memory cgroup below this process's own."""
-    paths = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    own, name = (
-        (f"memory{paths['memory']}", "memory.limit_in_bytes") if "memory" in paths else (paths.get(""), "memory.max")
-    )
-    folder = Path(f"/sys/fs/cgroup/{own}") / f"vguard-test-{os.getpid()}"
-    try:
-        folder.mkdir()
-    except OSError as error:
-        pytest.skip(f"cannot make a cgroup: {error}")
-    try:
-        if not (folder / name).exists():
-            pytest.skip("the memory controller is not delegated to this cgroup")
-        yield folder / name
-    finally:
-        wait_for(lambda: not (folder / "cgroup.procs").read_text(), "the cgroup to empty")
-        folder.rmdir()
 
 
 def runs(running, executable):
@@ -78,8 +57,8 @@ def test_a_missing_model_is_tried_once(real_guard):
     assert running.said("HF_HUB_OFFLINE")
 
 
-def test_an_engine_killed_by_the_memory_limit_is_host_oom(cgroup, real, real_guard):
-    join = ("sh", "-c", 'echo $$ >"$0" && exec "$@"', str(cgroup.with_name("cgroup.procs")))
+def test_an_engine_killed_by_the_memory_limit_is_host_oom(cgroup, real, real_guard):  # noqa: F811
+    join = joining(cgroup)
     running = real_guard.serve(*real.ARGS, model=real.gpt2, env=real.QUICK, wrap=join)
     running.wait_until_serving(timeout=START_TIMEOUT)
     (engine,) = titled(running, "EngineCore")

@@ -52,6 +52,7 @@ class Hint(Enum):
     CUDA_GRAPH = "CUDA graph"
     MULTIMODAL_CACHE = "multimodal cache"
     CLEAN_SHUTDOWN = "clean shutdown"  # with Cause.NONE: somebody else asked vLLM to stop
+    LEAK = "leak"  # host memory grew steadily until it ran out
     PEER_LOST = "peer lost"  # another rank of a multi-node launch went first
 
 
@@ -79,6 +80,16 @@ class LoggedFigures:
 class Hang:
     reason: str
     details: tuple[str, ...] = ()  # process states, GPU activity and stacks, taken before the kill
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Steady growth of the host memory that one start holds."""
+
+    grown: float  # bytes
+    seconds: float  # that it has gone on
+    room: int  # bytes left between the peaks of the load
+    seconds_left: float
 
 
 @dataclass(frozen=True)

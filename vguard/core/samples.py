@@ -84,6 +84,15 @@ class ProcessIo:
 
 
 @dataclass(frozen=True)
+class MemoryUse:
+    """Of the host's memory, in bytes and without the page cache."""
+
+    held: int  # by the processes of one start
+    room: int  # until the cgroup's limit, or until the host has none left
+    requests: int = 0  # running and waiting at the time
+
+
+@dataclass(frozen=True)
 class GpuReading:
     gpu: Gpu
     slows_at: int | None = None  # the temperature at which it throttles itself

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -31,8 +32,43 @@ def oom_kills(proc: Path = PROC) -> int | None:
 
 def memory_limit(proc: Path = PROC) -> int | None:
     """The tightest limit of this cgroup and those above it."""
-    texts = (_read(folder / name) for folder in _cgroups(proc) for name in ("memory.max", "memory.limit_in_bytes"))
-    return min((int(text) for text in texts if text.isdecimal() and int(text) < _UNLIMITED), default=None)
+    return min((limit for folder in _cgroups(proc) if (limit := _limit(folder)) is not None), default=None)
+
+
+def memory_room(proc: Path = PROC) -> int | None:
+    """The bytes that are left until a cgroup or the host runs out. The page cache gives way, so it is room."""
+    available = _figures(proc.parent / "meminfo").get("MemAvailable")
+    rooms = [] if available is None else [available]
+    for folder in _cgroups(proc):
+        limit, used = _limit(folder), _number(folder, "memory.current", "memory.usage_in_bytes")
+        if limit is not None and used is not None:
+            stat = _figures(folder / "memory.stat")
+            # In v1, only the totals include the cgroups below. Files in /dev/shm are on neither list.
+            gives_way = ("active_file", "inactive_file", "slab_reclaimable")
+            rooms.append(max(0, limit - used + sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in gives_way)))
+    return min(rooms, default=None)
+
+
+def memory_held(pids: Iterable[int], proc: Path = PROC) -> int:
+    """By these processes, without the files that they map. What they share is counted once, by its largest user."""
+    processes = [_figures(proc.parent / str(pid) / "status") for pid in pids]
+    private = sum(one.get("RssAnon", 0) + one.get("VmSwap", 0) for one in processes)
+    return private + max((one.get("RssShmem", 0) for one in processes), default=0)
+
+
+def _limit(folder: Path) -> int | None:
+    limit = _number(folder, "memory.max", "memory.limit_in_bytes")
+    return limit if limit is not None and limit < _UNLIMITED else None
+
+
+def _number(folder: Path, *names: str) -> int | None:
+    return next((int(text) for name in names if (text := _read(folder / name)).isdecimal()), None)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    """The lines like `anon 4096` or `RssAnon:  4 kB`, in bytes."""
+    lines = re.findall(r"^(\w+):?[ \t]+(\d+)( kB)?$", _read(path), re.MULTILINE)
+    return {name: int(number) * (1024 if unit else 1) for name, number, unit in lines}
 
 
 def _cgroups(proc: Path) -> list[Path]:

@@ -76,6 +76,8 @@ def ladder(s: Situation) -> tuple[Remedy, ...]:
     match s.failure.cause:
         case Cause.GPU_OOM:
             return _gpu_oom(s)
+        case Cause.HOST_OOM | Cause.SILENT_DEATH if Hint.LEAK in s.hints:
+            return (replace(LESS_HOST_MEMORY, adjust=memory.smaller_mm_cache),)  # a cache too large fills like a leak
         case Cause.SILENT_DEATH:
             idle = (s.context.idle_seconds or 0) >= IDLE_ENOUGH
             return (LIGHTER,) if s.serving and not idle else ()

@@ -15,6 +15,7 @@ from vguard.core.facts import Facts, ModelFacts
 from vguard.core.failure import Diagnosis, HostEvidence
 from vguard.core.gpu import Gpu
 from vguard.diagnosis.host_evidence import undiagnosed
+from vguard.diagnosis.leak_evidence import with_leak
 from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
 from vguard.launch.install import Install
 from vguard.policy.death import RECENT
@@ -75,6 +76,7 @@ class Postmortem:
                     context, private_ray=await in_thread(partial(is_private, engine.launch, self._gpu_count))
                 )
                 diagnosis = await self._ask_ray(diagnosis, attempt)
+            diagnosis = with_leak(diagnosis, attempt.seen.leak)
             blame = await self._shield.crashed(diagnosis, incident_id)
         except Exception as error:
             log.warning(f"the diagnosis is incomplete: {error!r}")

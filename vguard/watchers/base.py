@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vguard.core.failure import Leak
 from vguard.core.samples import Scrape
 from vguard.core.status import ActiveWarning, Load, WarningKind
 from vguard.engine.engine import Engine
@@ -34,6 +35,7 @@ class Observations:
     losses: list[ProcessLoss] = field(default_factory=list)  # while it served
     scrapes: dict[int, Scrape] = field(default_factory=dict)  # the hang watcher's last of each port
     load: Load | None = None
+    leak: Leak | None = None
     warnings: dict[WarningKind, ActiveWarning] = field(default_factory=dict)
 
 

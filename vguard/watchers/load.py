@@ -3,14 +3,18 @@
 import asyncio
 
 from vguard.aio import to_next_beat
+from vguard.core.status import WarningKind
 from vguard.policy.load import LoadMeter
+from vguard.policy.overload import OverloadJudge
 from vguard.watchers.base import WatchContext
 
 _TICK = 1.0
 
 
 async def watch_load(watch: WatchContext) -> None:
-    meter, seen = LoadMeter(), watch.seen
+    meter, judge, seen = LoadMeter(), OverloadJudge(watch.engine.launch), watch.seen
     while True:
-        seen.load = meter.measure(watch.clock(), seen.scrapes)
+        now = watch.clock()
+        seen.load = meter.measure(now, seen.scrapes)
+        watch.set_warning(WarningKind.OVERLOADED, judge.warning(now, seen.scrapes, watch.gpus.gpus))
         await asyncio.sleep(to_next_beat(_TICK))

@@ -6,6 +6,7 @@ from typing import Any
 from vguard.watchers.base import WatchContext
 from vguard.watchers.gpu import watch_gpus
 from vguard.watchers.hang import watch_hangs
+from vguard.watchers.leak import watch_host_memory
 from vguard.watchers.load import watch_load
 from vguard.watchers.lost_process import watch_processes, watch_starting_processes
 from vguard.watchers.ranks import watch_rank
@@ -26,5 +27,6 @@ WHILE_SERVING: dict[str, Watcher] = {
     "watching the engine's processes": watch_processes,
     "watching the GPUs": watch_gpus,
     "watching the load": watch_load,
+    "watching the host's memory": watch_host_memory,
     "waiting for the restore": watch_restore,
 }
