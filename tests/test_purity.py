@@ -11,6 +11,7 @@ PURE = ("core", "policy", "preflight", "diagnosis", "recovery")
 HARMLESS = {
     *("collections", "contextlib", "dataclasses", "enum", "functools", "itertools", "operator", "typing"),
     *("bisect", "difflib", "hashlib", "heapq", "json", "math", "re", "shlex", "string", "textwrap", "zlib"),
+    "statistics",
     "signal",  # for the numbers
 }
 # Of vguard's other modules, those that only compute. `releases` reads nothing but its own table of flags.
