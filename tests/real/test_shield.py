@@ -1,4 +1,4 @@
-"""The shield in front of real vLLM. The clients use the openai package, with retries off."""
+"""The shield in front of real vLLM, without hooks. The clients use the openai package, with retries off."""
 
 import asyncio
 import time
@@ -93,7 +93,7 @@ def running(tmp_path_factory, real):
     guard = Guard(tmp_path_factory.mktemp("shield"), real.executable)
     arguments = (*real.ARGS, "--served-model-name", "m", "--api-key", KEY)
     try:
-        started = guard.serve(*arguments, options=("--shield",), model=real.smol, env=real.QUICK)
+        started = guard.serve(*arguments, options=("--shield", "--no-hooks"), model=real.smol, env=real.QUICK)
         started.wait_until_serving(timeout=START_TIMEOUT)
         yield started
     finally:

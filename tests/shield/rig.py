@@ -75,13 +75,13 @@ class Rig:
         self._server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
         self._listener = await asyncio.get_running_loop().create_unix_server(self._server, sock=bound, backlog=2048)
 
-    async def up(self, handler=talk):
+    async def up(self, handler=talk, traits=None):
         self.handler, self.health = handler, 200
         remove([self.address])
         bound = socket.socket(socket.AF_UNIX)
         bound.bind(self.address)
         await self.accept_on(bound)
-        self.shield.up(ServerTraits())
+        self.shield.up(traits or ServerTraits())
         await self.until_health(200)
 
     def vanish(self):

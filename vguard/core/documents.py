@@ -64,6 +64,8 @@ def status_document(status: Status) -> Document:
             "warnings": status.warnings,
             "hangs_unseen": status.hangs_unseen,
             "shield": status.shield,
+            "resumes": status.resumes,
+            "resumes_reason": status.resumes_reason,
             "isolating": status.isolating,
             "quarantine": status.quarantine,
         }

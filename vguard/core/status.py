@@ -93,6 +93,8 @@ class Status:
     warnings: tuple[ActiveWarning, ...] = ()  # of the start that serves, oldest first
     hangs_unseen: str | None = None  # why hangs cannot be seen for this launch
     shield: Mapping[str, int] | None = None  # counts of what the shield did, by `shield.config.COUNTS`
+    resumes: Literal["all", "plain_text"] | None = None  # which streams the shield resumes, once vLLM has served
+    resumes_reason: str | None = None  # why not all
     isolating: int = 0  # suspects that the shield runs one at a time, while other requests wait
     quarantine: tuple[Quarantined, ...] = ()
     vllm_pid: int | None = None

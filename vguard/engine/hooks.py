@@ -61,6 +61,7 @@ class _HookedProcess:
 class HookLink:
     def __init__(self, names: Sequence[str] = (), *, parks: bool = False) -> None:
         self.names, self.parks = tuple(names), parks
+        self.resume_key = secrets.token_hex(16)  # only the shield gets it, so no client can ask for a resume
         self._installed: dict[str, str | None] = {}  # why each does not fit
         self._processes: list[_HookedProcess] = []
         self._workers: int | None = None  # how many there will be
@@ -74,6 +75,7 @@ class HookLink:
         name = f"vguard-hooks/{secrets.token_hex(16)}"
         self._server = await asyncio.start_unix_server(self._follow, "\0" + name, limit=_LONGEST_LINE)
         setup = {"socket": name, "hooks": self.names, "parks": self.parks, "taken_address": taken_address}
+        setup["resume_key"] = self.resume_key
         return launch.with_changes([*loading_changes(launch), Change("VGUARD_HOOKS", None, json.dumps(setup), "")])
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """The proxy's configuration and limits. A new class here must be listed in `proxy_messages`, to reach the proxy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vguard.releases import routes
 
@@ -55,6 +55,7 @@ class ServerTraits:
     null_is_unlimited: bool = False  # `"max_tokens": null` at /v1/completions
     default_max_tokens: int | None = None
     max_tokens_cap: int | None = None
+    resume_key: str | None = field(default=None, repr=False)  # opens the resume hook; None if that is not in force
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
@@ -64,6 +64,8 @@ class ShieldHandle:
         self._launch: Launch | None = None
         self._opening: asyncio.Task[None] | None = None
         self._last_counts: Mapping[str, int] | None = None
+        self.resumes: Literal["all", "plain_text"] | None = None
+        self.why_no_resume_hook: str | None = None
 
     @property
     def owns_port(self) -> bool:
@@ -131,18 +133,22 @@ class ShieldHandle:
         self._shield = ProxyLink(listener, config, self._private.address)
         await self._shield.start()
 
-    def forward_requests(self, why_no_resume_hook: str | None) -> None:
+    def forward_requests(self, why_no_resume_hook: str | None, resume_key: str) -> None:
         if self._shield and self._launch:
             self._stop_opening()
-            self._opening = asyncio.create_task(self._open(self._shield, self._launch))
+            if why_no_resume_hook not in (None, self.why_no_resume_hook) and not self._settings.no_hooks:
+                log.warning(f"the shield resumes only streams of plain text: {why_no_resume_hook}")
+            self.resumes, self.why_no_resume_hook = "plain_text" if why_no_resume_hook else "all", why_no_resume_hook
+            key = None if why_no_resume_hook else resume_key
+            self._opening = asyncio.create_task(self._open(self._shield, self._launch, key))
 
-    async def _open(self, shield: ProxyLink, launch: Launch) -> None:
+    async def _open(self, shield: ProxyLink, launch: Launch, resume_key: str | None) -> None:
         defaults: Mapping[str, Any] = {}
         # Read only now, when the model is sure to be downloaded. If that fails, requests must still pass.
         with contextlib.suppress(Exception):
             defaults = await asyncio.wait_for(in_thread(lambda: _generation_config(launch)), 2)
         if self._opening is asyncio.current_task():
-            shield.up(placement.traits_of(launch, defaults))
+            shield.up(placement.traits_of(launch, defaults, resume_key))
 
     def _stop_opening(self) -> None:
         if self._opening:
@@ -177,6 +183,7 @@ class ShieldHandle:
             self._private.close()
         remove(self._leftovers)
         self._shield, self._private, self._leftovers = None, None, ()
+        self.resumes = self.why_no_resume_hook = None
 
 
 def _generation_config(launch: Launch) -> Mapping[str, Any]:

@@ -112,7 +112,7 @@ def config_for(launch: Launch, public: Endpoint, leftovers: tuple[str, ...], mem
     )
 
 
-def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> ServerTraits:
+def traits_of(launch: Launch, generation_config: Mapping[str, Any], resume_key: str | None = None) -> ServerTraits:
     """`generation_config` is the file that --generation-config selects."""
     override = launch.get("--override-generation-config")
     override = override if isinstance(override, dict) else {}
@@ -131,4 +131,5 @@ def traits_of(launch: Launch, generation_config: Mapping[str, Any]) -> ServerTra
         null_is_unlimited=not api_defaults.NULL_MAX_TOKENS_IS_THE_DEFAULT.holds_for(launch.version),
         default_max_tokens=default if isinstance(default, int) else None,
         max_tokens_cap=cap if isinstance(cap, int) else None,
+        resume_key=resume_key,
     )

@@ -77,6 +77,8 @@ class StatusSummary:
     warnings: tuple[WarningLine, ...] = ()
     hangs_unseen: str | None = None
     shield: dict[str, int] | None = None
+    resumes: str | None = None
+    resumes_reason: str | None = None
     isolating: int = 0
     quarantine: tuple[Quarantined, ...] = ()
 

@@ -151,7 +151,7 @@ class Supervisor:
             case events.Say(text, routine):
                 log.log(logging.INFO if routine else logging.WARNING, text)
             case events.ForwardRequests() if attempt:
-                self._shield.forward_requests(attempt.engine.hooks.why_not(RESUME))
+                self._shield.forward_requests(attempt.engine.hooks.why_not(RESUME), attempt.engine.hooks.resume_key)
             case events.HoldRequests():
                 self._shield.hold_requests()
             case events.TurnRequestsAway():
@@ -266,6 +266,8 @@ class Supervisor:
             degraded=() if self._config.observes else state.history.degraded,
             fixes=(*base.changes, *state.history.pinned),
             shield=self._shield.counts,
+            resumes=self._shield.resumes,
+            resumes_reason=self._shield.why_no_resume_hook,
             isolating=self._shield.isolating,
             quarantine=self._shield.quarantine,
             gpus=self._gpus.gpus,

@@ -29,7 +29,7 @@ def stream_for(body, traits=ServerTraits()):  # noqa: B008
 
 
 def plan(stream, lookup=toy_model.lookup):
-    planner, reply = stream.transcript.resume(), None
+    planner, reply = stream.kept.resume(), None
     while True:
         try:
             ask = planner.send(reply)
@@ -52,7 +52,7 @@ def carry(body, cuts, sizes=(1,), traits=ServerTraits(), lookup=toy_model.lookup
         stream.cut()
         if not stream.seen:
             stream = stream_for(body, traits)
-        elif ending := stream.transcript.ending():
+        elif ending := stream.kept.ending():
             return out + ending, sent
         else:
             assert stream.obstacle() is None

@@ -106,6 +106,9 @@ def _restarts(status: StatusSummary) -> str:
 def _shield(status: StatusSummary, isolating: int) -> list[str]:
     counts = ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in (status.shield or {}).items())
     lines = [printable(counts)] if counts else []
+    if status.resumes:
+        limited = f"resumes only streams of plain text: {status.resumes_reason}"
+        lines.append("resumes all kinds of stream" if status.resumes == "all" else printable(limited))
     return [*lines, f"isolating suspects ({isolating} left): other inference waits"] if isolating else lines
 
 

@@ -18,12 +18,14 @@ from vguard.shield.proxy.admission import Admission
 from vguard.shield.proxy.client import Client, ClientGone, in_slices
 from vguard.shield.proxy.quarantine import RequestOutcome
 from vguard.shield.proxy.upstream import BROKEN, READ_BYTES, NotSent, Upstream
-from vguard.shield.streams.eligibility import ResumePlan, plan_resume, with_token_ids
-from vguard.shield.streams.stream import Stream
+from vguard.shield.streams.eligibility import ResumePlan, with_token_ids
+from vguard.shield.streams.journal import HEADER, JournalPlan, StreamJournal
+from vguard.shield.streams.stream import Plan, Stream, plan_for
 from vguard.shield.streams.transcript import Transcript, UpstreamRequest
 
 _BUFFERED_ANSWER = 256 * 2**10  # up to here, an answer is passed on only when it is whole
 _ASK_TIMEOUT = aiohttp.ClientTimeout(total=60)
+_OWN_HEADERS = ("content-length", HEADER.lower())
 
 
 class CutByCrash(Exception):
@@ -95,9 +97,11 @@ class Exchange:
         stream, response = self._stream, self.client.response
         if stream and stream.seen and response is not None:
             stream.cut()
-            if stream.transcript and (ending := stream.transcript.ending()):
+            if stream.kept and (ending := stream.kept.ending()):
                 await self.client.write(ending)
                 return response
+            if not request.replayable:
+                raise errors.interrupted("its request depends on state in the server")
             if reason := stream.obstacle():
                 raise errors.interrupted(reason)
         elif not request.replayable or (response is not None and stream is None and not self._only_status):
@@ -174,11 +178,16 @@ class Exchange:
     async def send(self, upstream: Upstream) -> web.StreamResponse:
         """Sends the request once, and passes the answer on."""
         client, request = self.client, self.client.request
-        body, plan = client.body, self._resume_plan(upstream)
+        body, plan = client.body, self._stream.plan if self._stream else self._resume_plan(upstream)
         url = upstream.url(request.rel_url.raw_path, request.rel_url.raw_query_string)
-        ask = None
-        if self._stream and self._stream.transcript:
-            ask = await self._continuation(upstream, self._stream.transcript)
+        ask, journal_length = None, 0 if isinstance(plan, JournalPlan) else None
+        if stream := self._stream:
+            if reason := stream.obstacle_at(upstream.traits):
+                raise errors.interrupted(reason)
+            if isinstance(stream.kept, StreamJournal):
+                journal_length, body = stream.kept.resume(body or b"")
+            elif stream.kept:
+                ask = await self._continuation(upstream, stream.kept)
             self._count("continued")
         elif self._reached:
             self._count("replayed")
@@ -191,6 +200,8 @@ class Exchange:
         reuse = small and self._kind in (RequestKind.INFERENCE, RequestKind.LOOKUP) and not self._broke
         data: Any = client.upload() if body is None else (body or None) if small else in_slices(body)
         headers = self._headers(body) if body else client.headers
+        if journal_length is not None:
+            headers = [(HEADER, f"{upstream.traits.resume_key} {journal_length}"), *headers]
         del body
         answer = await (upstream.pooled if reuse else upstream.fresh).request(
             request.method, url, headers=headers, data=data, allow_redirects=False
@@ -206,13 +217,13 @@ class Exchange:
         finally:
             answer.release()  # closes the connection if the answer is unfinished, which makes vLLM drop the request
 
-    def _resume_plan(self, upstream: Upstream) -> ResumePlan | str:
+    def _resume_plan(self, upstream: Upstream) -> Plan:
         if self._kind is not RequestKind.INFERENCE or self.client.body is None:
             return "its request was too large to keep"
-        return plan_resume(self.client.route, self.client.body, upstream.traits)
+        return plan_for(self.client.route, self.client.body, upstream.traits)
 
     def _headers(self, body: bytes) -> access.Headers:
-        others = [(name, value) for name, value in self.client.headers if name.lower() != "content-length"]
+        others = [(name, value) for name, value in self.client.headers if name.lower() not in _OWN_HEADERS]
         return [*others, ("Content-Length", str(len(body)))]
 
     async def _continuation(self, upstream: Upstream, transcript: Transcript) -> UpstreamRequest | None:
@@ -281,16 +292,22 @@ class Exchange:
                 await self._judge(upstream, stream.sign)
                 outcome = RequestOutcome.REJECTED
                 await self._emit(answer, stream.release(), stream, outcome)
-            if stream.transcript and stream.transcript.closed:
+            if stream.kept and stream.kept.closed:
                 break
+            if isinstance(stream.kept, StreamJournal) and not self._has_room(stream.kept.size):
+                stream.give_up("there was no room to keep its output")
             data = await answer.content.readany()
-        if not stream.done and outcome is RequestOutcome.SERVED and client.route in (COMPLETIONS, CHAT):
+        has_known_end = client.route in (COMPLETIONS, CHAT) or isinstance(stream.plan, JournalPlan)
+        if not stream.done and outcome is RequestOutcome.SERVED and has_known_end:
             await self._judge(upstream, DeathSign.LIKELY)
         self._outcome = outcome
         await client.begin(answer, same_length=False)
         await client.write(stream.rest())
         assert client.response is not None
         return client.response
+
+    def _has_room(self, journal: int) -> bool:
+        return journal <= self._limits.body_bytes and self.client.reserve(len(self.client.body or b"") + journal)
 
     async def _emit(self, answer: aiohttp.ClientResponse, data: bytes, stream: Stream, outcome: RequestOutcome) -> None:
         if stream.seen and self._request:

@@ -1,4 +1,4 @@
-"""Which streams may be continued, judged from the request."""
+"""Which streams may be continued without hooks, judged from the request."""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a client has been given of one completion, and how a second generation is joined to it.
+"""Resumes plain text without hooks: what a client has been given, and how a second generation is joined to it.
 
 A stream goes on by sending the prompt's and the output's token ids as a new prompt. Tokens and text are not in step
 at a cut, for two reasons. vLLM gives no text for tokens that end inside a character: those are dropped and generated
@@ -20,8 +20,7 @@ from vguard.releases.routes import COMPLETIONS
 from vguard.shield.protocol.errors import interrupted
 from vguard.shield.protocol.requests import parse_object
 from vguard.shield.streams.eligibility import CARRIED, ResumePlan
-
-DONE = b"data: [DONE]\n\n"
+from vguard.shield.streams.formats import DONE
 
 # Inside a JSON string a quote is escaped, so generated text cannot match.
 _IDS = re.compile(rb'token_ids": ?\[[-\d, ]*\]')
