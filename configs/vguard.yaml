@@ -6,6 +6,7 @@ degrade: safe         # off, or all: a restart may also reject requests that fit
 max-restarts: 5       # without a stable period between them
 stable-after: 10m
 hang-timeout: auto    # 0 turns it off
+canary: 30s           # 0 turns it off
 start-timeout: 1h     # with no sign of progress
 stop-timeout: 25s
 drain-timeout: 15s    # for requests in flight, before a restart, reload or stop

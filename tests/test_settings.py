@@ -22,6 +22,7 @@ SAMPLES = {
     "max-restarts": ("0", 0),
     "stable-after": ("1h30m", 5400),
     "hang-timeout": ("0", 0),
+    "canary": ("off", 0),
     "start-timeout": ("1.5h", 5400),
     "stop-timeout": ("90", 90),
     "degrade": ("all", "all"),

@@ -217,6 +217,13 @@ class Settings:
         "auto",
         "An engine that makes no progress and answers no request for this long is restarted. 0 turns it off.",
     )
+    canary: float = _option(
+        30.0,
+        _timeout,
+        "DURATION",
+        "30s",
+        "How often the answer to a fixed, tiny request is judged. Corrupt output is restarted. 0 turns it off.",
+    )
     start_timeout: float = _option(
         3600.0,
         _timeout,

@@ -36,7 +36,12 @@ spec:
       containers:
         - name: vllm
           image: registry.example.com/vguard:v0.36.0
-          args: ["--model", "Qwen/Qwen3-0.6B"]
+          args:
+            - --model
+            - Qwen/Qwen3-0.6B
+            # Gives the incident of a hang its stacks, for which py-spy would need SYS_PTRACE. From vLLM 0.33.
+            - --watchdog-config
+            - '{"dump_dir": "/tmp/stacks", "timeout": 60}'
           env:
             - name: VGUARD_ADMIN
               value: 0.0.0.0:8081

@@ -164,7 +164,7 @@ def check_no_request_while_tokens_flow(cases):
 def check_stdout_is_not_read(cases):
     case, timer = cases["unread"], cases["idle"]
     assert timer.is_left_alone()
-    assert case.standin.requests, "the engine is at a request, and waits for its log to be read"
+    assert case.standin.records("canaries.jsonl"), "the engine is at a request, and waits for its log to be read"
     threading.Thread(target=lambda: all(iter(case.running.process.stdout.read1, b"")), daemon=True).start()
     assert case.running.complete(max_tokens=2).status_code == 200
     assert not case.running.said("cause:")

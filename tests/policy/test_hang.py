@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vguard.core.gpu import Gpu
-from vguard.core.samples import CpuUse, EngineSample, ProbeAnswer, ProbeOutcome, StoppedProcess
+from vguard.core.samples import CanaryTrip, CpuUse, EngineSample, ProbeAnswer, ProbeOutcome, StoppedProcess
 from vguard.core.version import Version
 from vguard.launch.read import read_command
 from vguard.policy.hang.judge import CheckLoop, CheckTokenizer, HangJudge, ProbeEngine, ReportHang, ScrapeMetrics, Warn
@@ -49,7 +49,8 @@ class World:
         self.streams = True  # False for a pooling model, whose probe has no early status line
         self.flood = None  # where clients' text queues: "tokenize", "route" (the probe's own) or "both"
         self.engine_spins = self.api_server_works = self.logs = self.compiles = self.all_stopped = False
-        self.stopped = self.reply = self.loop = self.long_call = None
+        self.stopped = self.reply = self.loop = self.long_call = self.canary = None
+        self.trips = []
         self.asks, self.warnings, self.verdicts, self.pending = [], [], [], {}
         self.set(**state)
 
@@ -63,6 +64,7 @@ class World:
         while self.now < began + seconds:
             self.now += self.STEP
             self._work()
+            self._send_canaries()
             stopped = self.stopped and StoppedProcess(self.stopped, self.all_stopped)
             self.judge.saw_host(self.now, stopped, self.gpus_idle, self.compiles)
             works = self.engine_spins or any(core.requests and not core.frozen for core in self.cores)
@@ -83,6 +85,15 @@ class World:
         for core in self.cores:
             if core.requests and core.works and not core.frozen:
                 core.kv, core.tokens = (core.kv + 0.001, core.tokens) if self.prefills else (core.kv, core.tokens + 9)
+
+    def _send_canaries(self):
+        """Each takes one step. One to a frozen engine stays where it is."""
+        for trip, core in zip(self.trips[-len(self.cores) :], self.cores, strict=False):
+            if trip.ended_at is None and not (core.frozen or self.queue_is_long):
+                trip.ended_at, trip.was_served, core.tokens = self.now, True, core.tokens + 8
+        if self.canary and self.now % self.canary == 0:
+            self.trips += [CanaryTrip(self.now) for _ in self.cores]
+        self.judge.saw_canaries(self.trips[-32:])
 
     def _take(self, action):
         if isinstance(action, Warn):
@@ -140,6 +151,47 @@ def test_an_idle_engine_is_asked_now_and_then(timeout, least, most):
     gaps = [later - earlier for earlier, later in zip(world.asks, world.asks[1:], strict=False)]
     assert least <= min(gaps) <= max(gaps) <= most
     assert world.judge.idle_since < 1002, "vguard's own requests are not work"
+
+
+@pytest.mark.parametrize("canary", [1, 30])
+@pytest.mark.parametrize("engines", [1, 2])
+def test_the_canary_takes_the_place_of_the_idle_probe_and_is_not_work(canary, engines):
+    world = World(engines=engines, canary=canary)
+    assert world.run(600) is None
+    assert world.asks == world.warnings == []
+    assert world.judge.idle_since < 1002
+    world.core.tokens += 100
+    world.run(10)
+    assert world.now - world.judge.idle_since <= 10
+
+
+def test_without_metrics_too_an_engine_that_answers_the_canary_is_not_probed():
+    world = World(canary=30, metrics=False)
+    world.run(600)
+    assert world.asks == []
+    assert world.judge.worked_after > world.now - 31
+
+
+@pytest.mark.parametrize("engines", [1, 3])
+@pytest.mark.parametrize("canary", [1, 30])
+def test_canaries_hide_no_engine_that_froze_while_idle(engines, canary):
+    world = World(engines=engines, canary=canary)
+    world.run(100)
+    world.cores[-1].frozen = True
+    assert 330 <= world.run(1000) <= 375
+
+
+def test_an_engine_that_has_served_only_canaries_and_now_fails_every_request():
+    world = World(canary=30)
+    world.run(100)
+    world.set(canary=None, reply=FAILED)
+    assert world.run(1000)
+
+
+def test_a_canary_in_a_long_queue_does_not_pass_for_the_work_that_is_done():
+    world = busy(canary=30, prefills=True, queue_is_long=True)
+    assert world.run(1000) is None
+    assert world.warnings == []
 
 
 def test_a_request_between_two_scrapes_ends_the_idle_time():

@@ -319,3 +319,11 @@ def test_a_kernel_that_cannot_be_built_gets_no_remedy_for_torch_compile(error):
     story = Story()
     assert diagnosis.cause is Cause.COMPILE_ERROR
     assert (story.fail_start(diagnosis.cause, *diagnosis.hints), story.outcome) == ({}, 78)
+
+
+@pytest.mark.parametrize("version", ["0.8.1", "0.36.0"])
+def test_corrupt_output_that_repeats_turns_off_one_suspect_after_another(version):
+    flag = "--speculative-model" if version == "0.8.1" else "--speculative-config"
+    story = Story(f"""{flag} '{{"method": "ngram"}}'""", version)
+    steps = [story.crash("corrupt_output") for _ in range(5)]
+    assert steps == [{}, {flag: None}, {"--enable-prefix-caching": False}, {"--enforce-eager": True}, {}]

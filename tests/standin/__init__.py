@@ -17,6 +17,8 @@ for a worker. It loads plugins, and its workers call `WorkerWrapperBase.init_dev
     daemon       leave a double-forked process in a session of its own, as Ray does
     plugin       the name of a module in this folder; its `setup(server)` runs before the socket listens
 
+vguard's canary is no completion request here, and is recorded in `canaries.jsonl`.
+
 An ending is `{"log": [...], "stderr": [...], "ends": "exit 0"}`. `ends` may be any `exit N`, a signal's name, or
 `never` (the server stays, and `/health` gives 503). `standin.crash(ending)` plays one on the running server.
 A plug-in may replace entries of `server.routes`, and finds its own keys in `server.step`.

@@ -23,11 +23,12 @@ import time
 import types
 from pathlib import Path
 
-from tests.standin.server import Request, fork, say, sleep_for_ever
+from tests.standin.server import CANARY_ROUTE, Request, fork, say, sleep_for_ever
 
 
 def setup(server):
     step, routes = server.step, server.routes
+    del routes[CANARY_ROUTE]
     if "start" in step:
         start(server, step["start"])
     if "spins_after" in step and eval(step.get("spins_while", "True"), {"arg": server.arg}):

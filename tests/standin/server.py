@@ -18,6 +18,8 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 STAMP = "06-03 09:15:41"
+CANARY = "1, 2, 3, 4,"
+CANARY_ROUTE = ("POST", CANARY)  # a plug-in that removes it gets the canary on its route for completions
 ENGINE_DEAD = [
     f"ERROR {STAMP} [async_llm.py:408] AsyncLLM output_handler failed.",
     f"ERROR {STAMP} [async_llm.py:408] Traceback (most recent call last):",
@@ -65,6 +67,7 @@ class Server:
             ("GET", "/v1/models"): lambda request: request.reply(200, {"data": [{"id": self.model}]}),
             ("POST", "/v1/completions"): self.complete,
             ("POST", "/v1/chat/completions"): self.complete,
+            CANARY_ROUTE: self.complete,
         }
         self.model = self.arg("--served-model-name") or self.arg("--model") or (words or ["model"])[0]
         number = len(self.read("starts.jsonl").splitlines())
@@ -295,8 +298,23 @@ class Server:
         lines = [f'vllm:{name}{{engine="0",model_name="m"}} {value}.0\n' for name, value in values.items()]
         request.reply(200, "" if self.arg("--disable-log-stats") else "".join(lines))
 
+    def answer_canary(self, request, body, pieces=(" 5", ",", " 6", ",", " 7", ",", " 8", ","), logprob=-0.1):
+        """It needs the engine as any request does, but is recorded apart and sets off no crash."""
+        self.record("canaries.jsonl", body)
+        request.start_stream()
+        for piece in pieces:
+            if not self.next_token():
+                request.send_event({"error": {"message": "EngineCore encountered an issue.", "code": 500}})
+                break
+            logprobs = {"token_logprobs": [logprob]} if body.get("logprobs") else None
+            request.send_event({"choices": [{"text": piece, "logprobs": logprobs}]})
+        request.send_event("[DONE]")
+        request.send_chunk(b"")
+
     def complete(self, request):
         body = json.loads(request.body)
+        if body.get("prompt") == CANARY:
+            return self.answer_canary(request, body)
         self.record("requests.jsonl", {"path": request.path, "body": body})
         if "crash" in self.step and "after_health" not in self.step["crash"]:
             self.end(self.step["crash"])
@@ -309,7 +327,7 @@ class Server:
                     request.reply(200, {"choices": [{"text": " word" * count}]})
                 else:
                     request.reply(500, error)
-                return
+                return None
             request.start_stream()
             for _ in range(count):
                 if not self.next_token():
@@ -332,6 +350,8 @@ class Request(BaseHTTPRequestHandler):
         key = server.arg("--api-key") or os.environ.get("VLLM_API_KEY")
         if key and self.path.startswith("/v1") and self.headers.get("Authorization") != f"Bearer {key}":
             self.reply(401, {"error": "Unauthorized"})
+        elif CANARY.encode() in self.body and CANARY_ROUTE in server.routes:
+            server.routes[CANARY_ROUTE](self)
         else:
             server.routes.get((self.command, self.path.partition("?")[0]), lambda request: request.reply(404))(self)
 

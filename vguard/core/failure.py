@@ -22,6 +22,7 @@ class Cause(str, Enum):
     CUDA_FAULT = "cuda_fault"
     GPU_HARDWARE = "gpu_hardware"
     HANG = "hang"
+    CORRUPT_OUTPUT = "corrupt_output"
     MULTIMODAL_MISMATCH = "multimodal_mismatch"
     COMPILE_ERROR = "compile_error"
     INVALID_ARGS = "invalid_args"
@@ -78,8 +79,11 @@ class LoggedFigures:
 
 @dataclass(frozen=True)
 class Hang:
+    """Why vguard ends a vLLM that lives: it gives no answers, or only corrupt ones."""
+
     reason: str
     details: tuple[str, ...] = ()  # process states, GPU activity and stacks, taken before the kill
+    cause: Cause = Cause.HANG
 
 
 @dataclass(frozen=True)

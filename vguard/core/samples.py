@@ -7,6 +7,7 @@ from enum import Enum
 from vguard.core.gpu import Gpu
 
 ProcessKey = tuple[int, float]  # pid and start time
+CANARY_TOKENS = 8
 
 
 class Health(Enum):
@@ -27,11 +28,29 @@ class ProbeOutcome(Enum):
 
 
 @dataclass(frozen=True)
+class ModelOutput:
+    """What the model answered to the canary."""
+
+    text: str | None  # None for a pooling model
+    values: tuple[float, ...] = ()  # its embedding or scores, or the text's log-probabilities if they were asked for
+
+
+@dataclass
+class CanaryTrip:
+    """One canary, from the time when it was sent."""
+
+    sent_at: float
+    ended_at: float | None = None
+    was_served: bool = False
+
+
+@dataclass(frozen=True)
 class ProbeAnswer:
     """What came of a request that vguard sent to the engine."""
 
     outcome: ProbeOutcome
     detail: str = ""  # never quotes the server, since it reaches the status file
+    output: ModelOutput | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +66,11 @@ class EngineSample:
     deferred: float = 0.0  # of those waiting: not for room, but for an adapter, a grammar or a KV transfer
     cache_used: float | None = None  # from 0 to 1
     preemptions: float = 0.0
+    first_tokens: float | None = None  # prefills that have ended
+    finished: float = 0.0  # requests that ran to their end
+    corrupted: float = 0.0  # requests with NaN logits
+    drafted: float = 0.0  # tokens, by speculative decoding
+    accepted: float = 0.0  # of those
 
 
 @dataclass(frozen=True)

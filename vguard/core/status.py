@@ -46,6 +46,10 @@ class WarningKind(str, Enum):
 
     OVERLOADED = "overloaded"
     HOST_MEMORY_GROWING = "host_memory_growing"
+    CORRUPT_OUTPUT = "corrupt_output"
+    CHANGED_OUTPUT = "changed_output"
+    CORRUPTED_REQUESTS = "corrupted_requests"
+    LOW_ACCEPTANCE = "low_acceptance"
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,12 @@ CAUSES = {
         "Restart it; `py-spy dump` on the engine and the workers first shows where they are stuck. With a multimodal "
         f"model before vLLM {LARGE_MM_ITEM_HANGS.until}, raise --max-num-batched-tokens to --max-model-len.",
     ),
+    Cause.CORRUPT_OUTPUT: CauseText(
+        "The engine answers, but with NaN, nothing or one token over and over.",
+        "Start again, and discard what clients got just before. If it recurs, turn off speculative decoding, prefix "
+        "caching (--no-enable-prefix-caching) or CUDA graphs (--enforce-eager). Then suspect a quantized KV cache, "
+        "float16, or the GPU's memory.",
+    ),
     Cause.MULTIMODAL_MISMATCH: CauseText(
         "Images, audio or video do not fit the places kept for them.",
         "Allow fewer items with --limit-mm-per-prompt, or raise --max-num-batched-tokens. If it happened while "

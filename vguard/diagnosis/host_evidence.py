@@ -15,8 +15,9 @@ _SHM_FULL = 2**20
 _SHM_ROOMY = 2**30
 _CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
 _AFTER_A_HANG = (
-    "If it recurs, read the process states in the incident; with py-spy installed it also holds their stacks. With a "
-    f"multimodal model before vLLM {LARGE_MM_ITEM_HANGS.until}, raise --max-num-batched-tokens to --max-model-len."
+    "If it recurs, read the process states in the incident; with py-spy or vLLM's --watchdog-config it also holds "
+    f"their stacks. With a multimodal model before vLLM {LARGE_MM_ITEM_HANGS.until}, raise --max-num-batched-tokens "
+    "to --max-model-len."
 )
 # A broken GPU explains most errors, but not these.
 _NOT_THE_GPU = (
@@ -39,7 +40,7 @@ def with_host_evidence(verdict: Verdict, host: HostEvidence) -> Diagnosis:
 
 def undiagnosed(host: HostEvidence, reason: str) -> Diagnosis:
     """For when a fault of vguard's own kept the evidence from being weighed."""
-    return Diagnosis(Cause.HANG if host.hang else Cause.SILENT_DEATH, host.phase, reason)
+    return Diagnosis(host.hang.cause if host.hang else Cause.SILENT_DEATH, host.phase, reason)
 
 
 def _weighed(verdict: Verdict, host: HostEvidence) -> Diagnosis:
@@ -47,6 +48,8 @@ def _weighed(verdict: Verdict, host: HostEvidence) -> Diagnosis:
     diagnosis = verdict.diagnosis
     seen = [Evidence(None, text) for text in _observations(host, diagnosis.cause)]
     better = _hardware(host, diagnosis.cause) if diagnosis.cause not in _NOT_THE_GPU else None
+    if better is None and host.hang and host.hang.cause is Cause.CORRUPT_OUTPUT:
+        better = host.hang.cause, host.hang.reason  # the engine has just answered, so it outlived all in its log
     if better is None and not verdict.is_root:
         vanished = Hint.PEER_LOST in diagnosis.hints and _own_rank_vanished(host)
         better = _host_cause(host, Cause.SILENT_DEATH if vanished else diagnosis.cause)

@@ -17,6 +17,7 @@ _UNEXPLAINED: dict[Cause, tuple[str, ...]] = {
     Cause.NCCL_ERROR: ("no-multicast",),
     Cause.CUDA_FAULT: (),
     Cause.ENGINE_BUG: (),
+    Cause.CORRUPT_OUTPUT: (),
 }
 
 

@@ -49,6 +49,7 @@ LARGER_BATCH = Remedy("larger-batch", "takes larger multimodal items", batches.l
 V0 = Remedy("v0", "uses the V0 engine", switches.v0_engine)
 NO_SPECULATION = Remedy("no-speculation", "does without speculative decoding", switches.no_speculation)
 NO_ASYNC = Remedy("no-async", "does without async scheduling", switches.no_async_scheduling)
+NO_PREFIX_CACHING = Remedy("no-prefix-caching", "does without prefix caching", switches.no_prefix_caching)
 NO_MM_CACHE = Remedy("no-mm-cache", "does without the multimodal cache", memory.no_mm_cache)
 NO_MULTICAST = Remedy("no-multicast", "does without NVLink multicast", switches.no_multicast)
 NO_CUSTOM_ALL_REDUCE = Remedy("no-custom-all-reduce", "does without custom all-reduce", switches.no_custom_all_reduce)
@@ -93,6 +94,8 @@ def ladder(s: Situation) -> tuple[Remedy, ...]:
             return (ITEM_BATCH, FEWER_ITEMS)
         case Cause.CUDA_FAULT | Cause.ENGINE_BUG | Cause.MULTIMODAL_MISMATCH:
             return _on_repeat(*_suspects(s))
+        case Cause.CORRUPT_OUTPUT:
+            return _on_repeat(NO_SPECULATION, NO_PREFIX_CACHING, EAGER)
         case Cause.NCCL_ERROR:
             first = (NO_MULTICAST,) if Hint.MULTICAST in s.hints else ()
             return first + _on_repeat(NO_CUSTOM_ALL_REDUCE, NO_P2P)

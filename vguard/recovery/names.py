@@ -14,6 +14,7 @@ OLD_GRAPH_SIZES = "--cuda-graph-sizes"
 COMPILATION = "--compilation-config"
 BACKEND = "--distributed-executor-backend"
 ASYNC = "--async-scheduling"
+PREFIX_CACHING = "--enable-prefix-caching"
 NO_CUSTOM_ALL_REDUCE = "--disable-custom-all-reduce"
 MM_CACHE = "--mm-processor-cache-gb"
 NO_MM_CACHE = "--disable-mm-preprocessor-cache"
@@ -62,6 +63,7 @@ FLAGS = (
     COMPILATION,
     BACKEND,
     ASYNC,
+    PREFIX_CACHING,
     NO_CUSTOM_ALL_REDUCE,
     MM_CACHE,
     NO_MM_CACHE,

@@ -13,3 +13,9 @@ REQUESTS = ("num_requests_running", WAITING)
 WAITING_BY_REASON = "num_requests_waiting_by_reason"  # only in later releases
 PREEMPTIONS = "num_preemptions_total"
 SLEEP_STATE = "engine_sleep_state"  # from 0.11.1
+FIRST_TOKENS = "time_to_first_token_seconds_count"
+FINISHED = "request_success_total"
+CORRUPTED = "corrupted_requests_total"  # only in later releases, and with VLLM_COMPUTE_NANS_IN_LOGITS=1
+# In v1/spec_decode/metrics.py.
+DRAFTED = "spec_decode_num_draft_tokens_total"
+ACCEPTED = "spec_decode_num_accepted_tokens_total"

@@ -19,6 +19,7 @@ CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
+EMBEDDINGS = "/v1/embeddings"
 SCORE = "/score"
 
 # These ask how vLLM is now.
@@ -31,7 +32,7 @@ INFERENCE = frozenset(
         "/v1/chat/completions/batch",
         RESPONSES,
         MESSAGES,
-        "/v1/embeddings",
+        EMBEDDINGS,
         TRANSCRIPTIONS,
         "/v1/audio/translations",
         "/v1/score",
@@ -55,7 +56,7 @@ _LOOKUPS = frozenset({TOKENIZE, "/detokenize", "/v1/messages/count_tokens"})
 # Streams of these name their events, and have no [DONE].
 WITH_NAMED_EVENTS = (MESSAGES, RESPONSES)
 # One route for each kind of model, in the order in which to try them. vLLM serves only those that fit its model.
-ONE_FOR_EACH_KIND_OF_MODEL = (COMPLETIONS, "/v1/embeddings", SCORE, "/classify", "/pooling", TRANSCRIPTIONS)
+ONE_FOR_EACH_KIND_OF_MODEL = (COMPLETIONS, EMBEDDINGS, SCORE, "/classify", "/pooling", TRANSCRIPTIONS)
 
 _ALWAYS_GUARDED = ("/v1",)
 _LATER_GUARDED = {

@@ -11,3 +11,6 @@ DEAD_ENGINE = re.compile(
 
 # In a 503 during elastic scaling, which is no fault of the engine.
 SCALING = (b"currently scaling", b"retired")
+
+# Python's words, which vLLM passes on when an answer that is no stream holds NaN or infinity.
+NOT_FINITE = b"Out of range float values"

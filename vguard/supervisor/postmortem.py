@@ -12,11 +12,12 @@ from vguard.checkpoint.files import read_model
 from vguard.cluster.ray_cluster import is_private
 from vguard.cluster.ray_deaths import ask_for_deaths
 from vguard.core.facts import Facts, ModelFacts
-from vguard.core.failure import Diagnosis, HostEvidence
+from vguard.core.failure import Cause, Diagnosis, HostEvidence
 from vguard.core.gpu import Gpu
 from vguard.diagnosis.host_evidence import undiagnosed
 from vguard.diagnosis.leak_evidence import with_leak
 from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
+from vguard.engine.process.stack_dumps import describe_dumps
 from vguard.launch.install import Install
 from vguard.policy.death import RECENT
 from vguard.policy.events import Diagnosed, Died, RecordIncident
@@ -30,6 +31,8 @@ from vguard.supervisor.journal import Journal
 log = logging.getLogger(__name__)
 
 MODEL_TIMEOUT = 2.0
+DUMPS_TIMEOUT = 1.0
+_STOOD_STILL = (Cause.HANG, Cause.WORKER_TIMEOUT, Cause.RAY_TIMEOUT, Cause.NCCL_ERROR)
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Postmortem:
         except Exception as error:
             log.warning(f"the diagnosis is incomplete: {error!r}")
         details = host.hang.details if host.hang else ()
+        if diagnosis.cause in _STOOD_STILL:
+            details += await _watchdog_stacks(attempt)
         if blame:
             details += (blame.detail,)
             for earlier in blame.incident_ids:
@@ -105,3 +110,10 @@ class Postmortem:
                 files = await asyncio.wait_for(in_thread(partial(read_model, self._config.base)), MODEL_TIMEOUT)
                 self._model = files.model
         return self._model
+
+
+async def _watchdog_stacks(attempt: Attempt) -> tuple[str, ...]:
+    with contextlib.suppress(Exception):
+        read = partial(describe_dumps, attempt.engine.launch, set(attempt.pids), attempt.began)
+        return tuple(await asyncio.wait_for(in_thread(read), DUMPS_TIMEOUT))
+    return ()

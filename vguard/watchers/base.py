@@ -1,12 +1,13 @@
 """What a watcher is given: one running vLLM to look at, and the ways to report what it saw."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vguard.core.failure import Leak
-from vguard.core.samples import Scrape
+from vguard.core.samples import CanaryTrip, Scrape
 from vguard.core.status import ActiveWarning, Load, WarningKind
 from vguard.engine.engine import Engine
 from vguard.host.gpu.monitor import GpuMonitor
@@ -34,6 +35,7 @@ class Observations:
     has_generated: bool = False  # it has given a sound answer to a request of vguard's
     losses: list[ProcessLoss] = field(default_factory=list)  # while it served
     scrapes: dict[int, Scrape] = field(default_factory=dict)  # the hang watcher's last of each port
+    canaries: dict[int, deque[CanaryTrip]] = field(default_factory=dict)  # the latest of each port
     load: Load | None = None
     leak: Leak | None = None
     warnings: dict[WarningKind, ActiveWarning] = field(default_factory=dict)

@@ -1,9 +1,9 @@
-"""Scrapes, probes and looks at the host for `HangJudge`, for as long as one engine serves."""
+"""Scrapes, probes and looks at the host for `HangJudge` and `DecodingJudge`, for as long as one engine serves."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from dataclasses import dataclass, replace
+from collections.abc import Coroutine, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,15 @@ import psutil
 
 from vguard.aio import in_thread, to_next_beat
 from vguard.core.failure import Hang
-from vguard.core.samples import CpuUse, ProbeOutcome, Scrape, StoppedProcess
+from vguard.core.samples import CpuUse, EngineSample, ProbeOutcome, Scrape, StoppedProcess
 from vguard.core.text import duration
+from vguard.engine.probes.canary import CanaryProbe
 from vguard.engine.probes.metrics import scrape
 from vguard.engine.probes.token_probe import TokenProbe
 from vguard.engine.process import snapshot
 from vguard.engine.process.vital import ProcessTraits, helpers_among, read_traits, vital_among
 from vguard.policy.events import Died
+from vguard.policy.hang.decoding import DecodingJudge, ProbeDecoding, ReportDecodeStall
 from vguard.policy.hang.judge import (
     CheckLoop,
     CheckTokenizer,
@@ -64,6 +66,8 @@ class _WatchedServer:
     client: httpx.AsyncClient
     probe: TokenProbe
     judge: HangJudge
+    decoding_probe: CanaryProbe
+    decoding: dict[str, DecodingJudge] = field(default_factory=dict)  # by engine
 
 
 class _HangWatcher:
@@ -81,6 +85,7 @@ class _HangWatcher:
                 client,
                 TokenProbe(client, launch, watch.engine.endpoint),
                 HangJudge(self._timeouts, watch.clock()),
+                CanaryProbe(client, launch, watch.engine.endpoint),
             )
             for port, client in watch.engine.clients.items()
         ]
@@ -90,6 +95,7 @@ class _HangWatcher:
         self._stopped: StoppedProcess | None = None
         self._early_evidence: asyncio.Task[tuple[str, ...]] | None = None
         self._doubts = False
+        self._may_decode = True
         self._compiling = False
         self._last_output = watch.engine.log.last_output
         self._said: set[str] = set()
@@ -121,6 +127,7 @@ class _HangWatcher:
         last_output, self._last_output = self._last_output, self._engine.log.last_output
         for server in self._servers:
             server.judge.saw_host(now, self._stopped, gpus_idle, self._compiling)
+            server.judge.saw_canaries(seen.canaries.get(server.port, ()))
             server.judge.saw_long_call(now, self._engine.log.long_calls.under_way)
             if self._last_output != last_output:
                 server.judge.saw_output(now)
@@ -173,8 +180,7 @@ class _HangWatcher:
             case Warn(text):
                 log.warning(f"warning: {text}")
             case ReportHang(reason):
-                where = f"at port {server.port}, " if len(self._servers) > 1 else ""
-                self._start(name, self._report(server, where + reason))
+                self._start(name, self._report(server, reason, server.judge))
 
     def _start(self, name: str, job: Coroutine[Any, Any, None]) -> None:
         if name in self._jobs:
@@ -216,7 +222,30 @@ class _HangWatcher:
         )
         log.debug(f"/metrics: {'no answer' if samples is None else samples or 'no engine metrics'}")
         judge.scraped(self._clock(), samples)
+        if samples and self._may_decode:
+            self._follow_decoding(server, samples)
         self._watch.seen.scrapes[server.port] = Scrape(self._clock(), samples or {})
+
+    def _follow_decoding(self, server: _WatchedServer, samples: Mapping[str, EngineSample]) -> None:
+        now = self._clock()
+        for name, sample in samples.items():
+            judge = server.decoding.setdefault(name, DecodingJudge(self._timeouts, now))
+            if self._engine.log.long_calls.under_way is not None:
+                judge.start_afresh(now)
+            job, rank = f"decoding of {name} at {server.port}", name if len(samples) > 1 else None
+            match judge.scraped(now, sample):
+                case ProbeDecoding():
+                    self._start(job, self._ask_decoding(server, judge, rank))
+                case ReportDecodeStall(reason):
+                    who = "the engine" if rank is None else f"engine {rank}"
+                    self._start(f"report on {job}", self._report(server, f"{who} {reason}", judge))
+
+    async def _ask_decoding(self, server: _WatchedServer, judge: DecodingJudge, rank: str | None) -> None:
+        answer = await server.decoding_probe.ask(rank, lambda: judge.stream_opened(self._clock()))
+        log.debug(f"request for several tokens: {answer.outcome.value} {answer.detail}".rstrip())
+        judge.start_afresh(self._clock())
+        if answer.outcome is ProbeOutcome.SERVED and (answer.output is None or answer.output.text is None):
+            self._may_decode = False  # a pooling model, or one that vguard cannot ask for a text
 
     async def _ask(self, server: _WatchedServer, rank: str | None) -> None:
         answer = await server.probe.ask(rank, server.judge.stream_opened)
@@ -234,7 +263,8 @@ class _HangWatcher:
         log.debug(f"the engine's loop: {answer.detail or answer.outcome.value if answer else 'no way to tell'}")
         server.judge.loop_checked(self._clock(), answer)
 
-    async def _report(self, server: _WatchedServer, reason: str) -> None:
-        hang = Hang(reason, await (self._early_evidence or gather_evidence(self._watch)))
-        if server.judge.is_hung:  # it may have come back meanwhile
+    async def _report(self, server: _WatchedServer, reason: str, judge: HangJudge | DecodingJudge) -> None:
+        where = f"at port {server.port}, " if len(self._servers) > 1 else ""
+        hang = Hang(where + reason, await (self._early_evidence or gather_evidence(self._watch)))
+        if judge.is_hung:  # it may have come back meanwhile
             self._watch.report(Died("vLLM hangs", hang=hang))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from vguard.watchers.base import WatchContext
+from vguard.watchers.canary import watch_output
 from vguard.watchers.gpu import watch_gpus
 from vguard.watchers.hang import watch_hangs
 from vguard.watchers.leak import watch_host_memory
@@ -23,6 +24,7 @@ WHILE_STARTING: dict[str, Watcher] = {
 }
 WHILE_SERVING: dict[str, Watcher] = {
     "watching for hangs": watch_hangs,
+    "checking the output": watch_output,
     "checking the errors in the log": probe_after_alarms,
     "watching the engine's processes": watch_processes,
     "watching the GPUs": watch_gpus,

@@ -23,6 +23,23 @@ vllm:engine_sleep_state{engine="1",model_name="m",sleep_state="discard_all"} 1.0
 """
 
 
+def test_the_signs_of_wrong_output_and_of_a_decode_stall():
+    values = {
+        "time_to_first_token_seconds_count{": 1,
+        'request_success_total{finished_reason="stop",': 2,
+        'request_success_total{finished_reason="length",': 3,
+        'request_success_total{finished_reason="abort",': 40,
+        "corrupted_requests_total{": 6,
+        "spec_decode_num_draft_tokens_total{": 8,
+        "spec_decode_num_accepted_tokens_total{": 7,
+        'spec_decode_num_accepted_tokens_per_pos_total{position="0",': 50,
+    }
+    engines = parse_metrics(TWO_ENGINES + "".join(f'vllm:{name}engine="0"}} {n}\n' for name, n in values.items()))
+    one = engines["0"]
+    assert (one.first_tokens, one.finished, one.corrupted, one.accepted, one.drafted) == (1, 5, 6, 7, 8)
+    assert engines["1"].first_tokens is None
+
+
 def test_each_engine_apart():
     found = {name: (one.generated, one.requests, one.asleep) for name, one in parse_metrics(TWO_ENGINES).items()}
     assert found == {"0": (1_500_000, 5, False), "1": (4, 0, True)}

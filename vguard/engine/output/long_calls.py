@@ -12,12 +12,12 @@ class LongCalls:
         self._calls = calls
         self._tails: dict[int, bytes] = {}
         self._open: frozenset[LoggedCall] = frozenset()
-        self._begun = 0
+        self.begun = 0  # calls, in all
 
     @property
     def under_way(self) -> int | None:
         """The serial number of the latest call, while any is open."""
-        return self._begun if self._open else None
+        return self.begun if self._open else None
 
     def read(self, chunk: bytes, stream: int) -> None:
         tail = self._tails.get(stream, b"")
@@ -25,7 +25,7 @@ class LongCalls:
             began = _last_new(call.begins, tail, chunk)
             ended = max(_last_new(marker, tail, chunk) for marker in call.ends)
             if began > ended:
-                self._begun += 1
+                self.begun += 1
                 self._open |= {call}
             elif ended > began:
                 self._open -= {call}

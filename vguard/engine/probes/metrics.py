@@ -14,7 +14,10 @@ from vguard.releases import routes
 
 LONGEST_SCRAPE = 60.0
 
-_READ = (*names.PROGRESS, *names.REQUESTS, names.WAITING_BY_REASON, names.PREEMPTIONS, names.SLEEP_STATE)
+_READ = (
+    *(*names.PROGRESS, *names.REQUESTS, names.WAITING_BY_REASON, names.PREEMPTIONS, names.SLEEP_STATE),
+    *(names.FIRST_TOKENS, names.FINISHED, names.CORRUPTED, names.DRAFTED, names.ACCEPTED),
+)
 # Of these metrics, only the series with this label is read.
 _ONLY = {names.SLEEP_STATE: ("sleep_state", "awake"), names.WAITING_BY_REASON: ("reason", "deferred")}
 # Not prometheus_client's parser: it would read the thousands of histogram lines too, and stop at one bad line.
@@ -30,6 +33,8 @@ def parse_metrics(text: str) -> dict[str, EngineSample]:
         try:
             value = float(number)
         except ValueError:
+            continue
+        if labels.get("finished_reason") in ("abort", "error"):
             continue
         if math.isfinite(value) and (name not in _ONLY or _ONLY[name] in labels.items()):
             values = engines.setdefault(labels.get("engine", ""), {})
@@ -48,6 +53,11 @@ def _sample(values: dict[str, float]) -> EngineSample:
         deferred=values.get(names.WAITING_BY_REASON, 0.0),
         cache_used=next((values[name] for name in names.CACHE_USED if name in values), None),
         preemptions=values.get(names.PREEMPTIONS, 0.0),
+        first_tokens=values.get(names.FIRST_TOKENS),
+        finished=values.get(names.FINISHED, 0.0),
+        corrupted=values.get(names.CORRUPTED, 0.0),
+        drafted=values.get(names.DRAFTED, 0.0),
+        accepted=values.get(names.ACCEPTED, 0.0),
     )
 
 

@@ -121,9 +121,9 @@ class TokenProbe:
         for route, content in [self._known_way] if self._known_way else self._ways(model):
             response = await request_without_timeout(self._client, "POST", route, on_opened, headers=headers, **content)
             status = _status(response)
-            if 200 <= status < 300:
+            if 200 <= status < 300 or (not response.is_success and wording.NOT_FINITE in response.content):
                 self._known_way, self._model = (route, content), model
-                return ProbeAnswer(ProbeOutcome.SERVED)
+                return self._served(route, content, response)
             if _is_scaling(response):
                 return ProbeAnswer(ProbeOutcome.ASLEEP)
             statuses.append(status)
@@ -139,6 +139,10 @@ class TokenProbe:
             return ProbeAnswer(ProbeOutcome.REFUSED, detail)
         return ProbeAnswer(ProbeOutcome.UNAVAILABLE if status == 503 else ProbeOutcome.FAILED, detail)
 
+    def _served(self, route: str, content: dict[str, Any], response: httpx.Response) -> ProbeAnswer:
+        """The engine has run the request. What it answered does not matter here."""
+        return ProbeAnswer(ProbeOutcome.SERVED)
+
     async def _served_name(self) -> str | None:
         """Asks the server first, since the arguments may be hidden. It lists the model before any adapters."""
         response = await request_without_timeout(self._client, "GET", routes.MODELS, headers=self._headers)
@@ -152,12 +156,12 @@ class TokenProbe:
     def _ways(self, model: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
         """A token id before text: in newer releases it does not wait for the tokenizer, and a launch may have none."""
         named = {"model": model} if model else {}
-        has_tokenizer = not (self._launch.switch("--skip-tokenizer-init") or self._launch.switch("--tokens-only"))
+        takes_text = has_tokenizer(self._launch)
         for route in routes.ONE_FOR_EACH_KIND_OF_MODEL:
             if route == routes.COMPLETIONS:
                 one_token = {**named, "max_tokens": 1, "temperature": 0}
                 yield route, {"json": {**one_token, "prompt": [1], "stream": True}}
-                if has_tokenizer:
+                if takes_text:
                     yield route, {"json": {**one_token, "prompt": "ping"}}
             elif route == routes.TRANSCRIPTIONS:
                 fields = {**named, "language": "en", "temperature": "0", "max_completion_tokens": "1"}
@@ -165,7 +169,11 @@ class TokenProbe:
             elif route == routes.SCORE:
                 yield route, {"json": {**named, "text_1": "ping", "text_2": "ping"}}
             else:
-                yield route, {"json": {**named, "input": "ping" if has_tokenizer else [1]}}
+                yield route, {"json": {**named, "input": "ping" if takes_text else [1]}}
+
+
+def has_tokenizer(launch: Launch) -> bool:
+    return not (launch.switch("--skip-tokenizer-init") or launch.switch("--tokens-only"))
 
 
 def unsafe_to_ask(launch: Launch) -> str | None:

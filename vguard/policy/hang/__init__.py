@@ -1,1 +1,4 @@
-"""Whether a serving engine hangs: `judge` decides, from the `signs`, within the `timeouts`."""
+"""Whether a serving engine hangs: `judge` decides, from the `signs`, within the `timeouts`.
+
+`decoding` decides it for an engine that still prefills.
+"""

@@ -4,6 +4,8 @@
        ^                                                   |
        +---- progress, an answer, or a sleep ---------- AT_ENGINE --- timeout, with evidence ---> reported as a hang
 
+The canary counts as progress, so an idle engine that answers it in time is never probed.
+
 A probe is a request for one token. Time counts against the engine only once the probe has reached it, since a healthy
 API server can take minutes to tokenize what clients sent before. From then on, one that stays unanswered is a hang only
 if something rules out a full queue: the engine's own counters, a stopped process, idle GPUs, or `/health_generate`.
@@ -11,11 +13,11 @@ Long before that, the engine may be in `doubt`, which is enough to move its traf
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from vguard.core.samples import CpuUse, EngineSample, ProbeAnswer, ProbeOutcome, StoppedProcess
+from vguard.core.samples import CanaryTrip, CpuUse, EngineSample, ProbeAnswer, ProbeOutcome, StoppedProcess
 from vguard.core.text import duration
 from vguard.policy.hang.signs import (
     NEVER,
@@ -26,6 +28,7 @@ from vguard.policy.hang.signs import (
     LoopChecks,
     LoopFailure,
     OwnProbes,
+    OwnWork,
     Scrapes,
     time_since,
 )
@@ -178,6 +181,18 @@ class HangJudge:
         elif self.unseen == _LONG_CALL:
             self.unseen = None
 
+    def saw_canaries(self, trips: Sequence[CanaryTrip]) -> None:
+        """The latest that were sent to this server. One that was served is as good as a probe that was."""
+        probes = self._probes
+        probes.canaries = trips
+        for trip in trips:
+            if trip.was_served and trip.ended_at is not None and trip.ended_at > probes.canary_served_at:
+                probes.canary_served_at, probes.any_served = trip.ended_at, True
+                if len(self._engines) == 1:  # of several, only the counters show which one served it
+                    (engine,) = self._engines.values()
+                    engine.quiet_since, self._wakefulness = max(engine.quiet_since, trip.ended_at), Wakefulness.AWAKE
+                    self._probe_served(engine.quiet_since, trip.sent_at)
+
     def saw_output(self, now: float) -> None:
         """An API server that uses the CPU while the log grows is working through its clients, not spinning."""
         if self._stall and self._stall.cpu.api_server_is_busy and self._scrapes.pending:
@@ -200,20 +215,20 @@ class HangJudge:
         engines = self._engines = {name: self._engines.get(name) or EngineProgress(now, now) for name in samples}
         if self._stall and self._stall.engine not in samples:
             self._stall = None
-        may_show_probe = previous <= self._probes.in_counters_until
-        moved = {name for name, sample in samples.items() if self._take_sample(name, sample, now, may_show_probe)}
+        own = self._probes.work_since(previous, now, self._timeouts.scrape_interval)
+        moved = {name for name, sample in samples.items() if self._take_sample(name, sample, now, own)}
         if moved and all(name in moved for name, engine in engines.items() if engine.has_requests):
             self.worked_after = previous
         if any(sample.asleep for sample in samples.values()):
             self._fell_asleep(now)
         # A frozen engine goes on showing the empty queue that it last had, so that is not idleness.
         frozen = self._stall and time_since(self._stall.at_engine_since, now) > self._timeouts.quiet
-        if frozen or sum(sample.requests for sample in samples.values()) > (1 if may_show_probe else 0):
+        if frozen or sum(sample.requests for sample in samples.values()) > own.probes + min(own.canaries, len(samples)):
             self.idle_since = None
         elif self.idle_since is None or any(engine.worked_at == now for engine in engines.values()):
             self.idle_since = now
 
-    def _take_sample(self, name: str, sample: EngineSample, now: float, may_show_probe: bool) -> bool:
+    def _take_sample(self, name: str, sample: EngineSample, now: float, own: OwnWork) -> bool:
         """Returns whether this engine has made progress."""
         engine = self._engines[name]
         last, engine.sample = engine.sample, sample
@@ -228,7 +243,7 @@ class HangJudge:
                 self._end_stall(self._stall)
                 if self._host.stopped:  # this work may date from before the stop, so probe again once it stands still
                     engine.probed_at = NEVER
-            if not may_show_probe or sample.generated - last.generated > 1:
+            if not own.explains(last, sample):
                 engine.worked_at, engine.starving_since, engine.warned_of_starving = now, None, False
         if not engine.has_requests:
             engine.starving_since = None
@@ -253,15 +268,15 @@ class HangJudge:
             return
         self._wakefulness = Wakefulness.AWAKE
         if answer.outcome is ProbeOutcome.SERVED:
-            self._probe_served(now)
+            self._probe_served(now, self._probes.sent_at)
         elif self._stall:
             self._probe_failed(self._stall, answer, now)
 
-    def _probe_served(self, now: float) -> None:
+    def _probe_served(self, now: float, sent_at: float) -> None:
         self.unseen, self._probes.any_served, self._loop.failure = None, True, None
         self._long_call.has_lived = True
         if len(self._engines) == 1:
-            self.worked_after = self._probes.sent_at
+            self.worked_after = max(self.worked_after, sent_at)
         if self._stall is None:
             return
         engine = self._engines[self._stall.engine]
@@ -356,10 +371,15 @@ class HangJudge:
         engines, host, limit = self._engines, self._host, self._timeouts.probe_after
         known_until = self._scrapes.sampled_at if self._metrics_are_current(now) else now
         quiet = {name for name, engine in engines.items() if known_until - engine.quiet_since >= limit}
+        if len(engines) == 1 and not host.stopped and self._probes.awaits_canary(now, self._timeouts.scrape_interval):
+            return []  # it will do for a probe, if it is answered soon
+        all_idle = all(
+            name in quiet or not engine.serves_clients(known_until - limit) for name, engine in engines.items()
+        )
         suspects = []
         for name, engine in engines.items():
             # With data parallelism, an engine that has no requests while others work is idle, not hung.
-            due = name in quiet and (engine.has_requests or len(quiet) == len(engines) or self._is_in_trouble)
+            due = name in quiet and (engine.has_requests or all_idle or self._is_in_trouble)
             if due or (host.stopped and engine.probed_at < host.stopped_since and known_until > engine.quiet_since):
                 suspects.append(name)
         return sorted(suspects, key=lambda name: (not engines[name].has_requests, engines[name].probed_at))
@@ -368,7 +388,7 @@ class HangJudge:
         stall = self._stall
         if stall and not self._is_in_trouble and not self._engines[stall.engine].has_requests:
             others = (engine for name, engine in self._engines.items() if name != stall.engine)
-            if any(engine.quiet_since > stall.began for engine in others):  # so this one is merely idle
+            if any(engine.serves_clients(stall.began) for engine in others):  # so this one is merely idle
                 stall = self._stall = None
         if stall is None:
             if not (suspects := self._suspects(now)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vguard.core.gpu import Gpu
-from vguard.core.samples import CpuUse, EngineSample, StoppedProcess
+from vguard.core.samples import CANARY_TOKENS, CanaryTrip, CpuUse, EngineSample, StoppedProcess
 
 NEVER = -math.inf
 
@@ -16,6 +16,8 @@ _LEAST_MODEL_BYTES = 256 * 2**20
 _BUSY_API_SERVER = 0.25
 _STILL_ENGINE = 0.01
 _CPU_TIME_ERROR = 0.03  # seconds: the kernel counts in ticks
+_LONGEST_CANARY_PROMPT = 16  # tokens
+_COUNTED_WITHIN = 0.5  # seconds from a canary's answer until the counters show all its tokens
 _LONGEST_CALL = 3600.0  # it may hang too, or its end may not be logged
 
 
@@ -43,6 +45,10 @@ class EngineProgress:
     @property
     def has_requests(self) -> bool:
         return self.sample is not None and self.sample.requests > 0
+
+    def serves_clients(self, since: float) -> bool:
+        """Whether it has made progress after that time on more than a canary."""
+        return self.worked_at > since or (self.quiet_since > since and self.has_requests)
 
 
 @dataclass
@@ -134,10 +140,38 @@ class LoopChecks:
     failure: LoopFailure | None = None
 
 
+class OwnWork(NamedTuple):
+    """How many of vguard's own requests a reading of the counters may show."""
+
+    probes: int
+    canaries: int
+
+    def explains(self, last: EngineSample, sample: EngineSample) -> bool:
+        """Whether all that changed between the two may be their work."""
+        if sample.generated - last.generated > self.probes + CANARY_TOKENS * self.canaries:
+            return False
+        fits = sample.prompt - last.prompt <= _LONGEST_CANARY_PROMPT * self.canaries
+        return bool(self.probes or (self.canaries and fits))
+
+
 @dataclass
 class OwnProbes:
-    """vguard's requests for one token. They move the counters too, which must not pass for a client's work."""
+    """vguard's probes and canaries. They move the counters too, which must not pass for a client's work."""
 
     sent_at: float = NEVER
     in_counters_until: float = NEVER  # a scrape that began after this shows none of their work
     any_served: bool = False
+    canaries: Sequence[CanaryTrip] = ()
+    canary_served_at: float = NEVER
+
+    def canaries_in_flight(self, now: float, longest: float) -> int:
+        """One that has taken longer stands in a queue, and is not what moves the counters."""
+        return sum(trip.ended_at is None and now - trip.sent_at < longest for trip in self.canaries)
+
+    def awaits_canary(self, now: float, longest: float) -> bool:
+        """Whether one is on its way that follows a served one. A run of failing canaries must not put probes off."""
+        return len(self.canaries) > 1 and self.canaries[-2].was_served and self.canaries_in_flight(now, longest) > 0
+
+    def work_since(self, previous: float, now: float, scrape_interval: float) -> OwnWork:
+        ended = sum(trip.ended_at is not None and trip.ended_at >= previous - _COUNTED_WITHIN for trip in self.canaries)
+        return OwnWork(previous <= self.in_counters_until, ended + self.canaries_in_flight(now, 2 * scrape_interval))

@@ -85,6 +85,11 @@ def no_async_scheduling(s: Situation) -> list[ProposedChange]:
     return s.move(names.ASYNC, True, False, "steps no longer overlap") if on else []
 
 
+def no_prefix_caching(s: Situation) -> list[ProposedChange]:
+    """It is on by default. A block that once holds NaN is then handed to each request with that prefix."""
+    return s.move(names.PREFIX_CACHING, True, False, "no request reuses another's cache")
+
+
 def no_multicast(s: Situation) -> list[ProposedChange]:
     return _nccl_variable(s, names.NVLS, "0", "NCCL does without NVLink multicast")
 
