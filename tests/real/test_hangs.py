@@ -81,7 +81,8 @@ def long_queue(running):
 @saturated_for
 def test_saturated_idle_asleep_and_paused(real_guard, real, seconds):
     real_guard.env["VLLM_SERVER_DEV_MODE"] = "1"
-    running = serve(real_guard, real, real.gpt2, "--max-num-seqs", "2", options=("--hang-timeout", "5"))
+    options = ("--hang-timeout", "5", "--canary", "0")
+    running = serve(real_guard, real, real.gpt2, "--max-num-seqs", "2", options=options)
     stays_up(running, 12)
     assert one_token_requests(running) >= 1
     assert running.status()["hangs_unseen"] is None
