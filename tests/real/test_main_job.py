@@ -65,26 +65,33 @@ def kill_and_recover(running, choose, count, *, idle=False):
 
 
 @on_releases()
-def test_one_process_comes_back_from_each_kill_and_stops_during_a_stream(real, real_guard):
+def test_one_process_comes_back_from_kills_of_its_engine_and_stops_during_a_stream(real, real_guard):
     running = real_guard.serve(*real.ARGS, "--max-num-seqs", "128", model=real.gpt2)
     running.wait_until_serving(timeout=START_TIMEOUT)
     kill_and_recover(running, engine_of, 1, idle=True)
     kill_and_recover(running, engine_of, 2)
     changed = running.status()["degraded"]["--max-num-seqs"]["to"]
     assert f"--max-num-seqs={changed}" in api_server_of(running).cmdline()
-    kill_and_recover(running, api_server_of, 3)
 
     _, processes = vllm_processes(running)
     with load(running.url, max_tokens=900) as flowing:
         assert flowing.wait(START_TIMEOUT)
         assert running.stop() == 0
     assert not any(map(is_running, processes))
-    assert len(running.said("vguard: cause:")) == 3
+    assert len(running.said("vguard: cause:")) == 2
+
+
+@on_releases(in_ci=())  # there, the next test kills the API server
+def test_one_process_comes_back_from_a_kill_of_its_api_server(real, real_guard):
+    running = real_guard.serve(*real.ARGS, model=real.gpt2)
+    running.wait_until_serving(timeout=START_TIMEOUT)
+    kill_and_recover(running, api_server_of, 1)
 
 
 @on_releases()
-def test_tensor_parallel_comes_back_from_each_kill_and_dies_with_vguard(real, real_guard):
-    running = real_guard.serve(*real.ARGS, "-tp", "2", model=real.gpt2)
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.thorough)])
+def test_tensor_parallel_comes_back_from_each_kill_and_dies_with_vguard(real, real_guard, method):
+    running = real_guard.serve(*real.ARGS, "-tp", "2", model=real.gpt2, env={"VLLM_WORKER_MULTIPROC_METHOD": method})
     running.wait_until_serving(timeout=START_TIMEOUT)
     assert kill_and_recover(running, engine_of, 1)
     assert kill_and_recover(running, last_worker_of, 2)

@@ -72,14 +72,15 @@ def embedding_model(real, folder, kind):
     return folder
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("real", "kind"),
     [
         (RELEASES[-1], "mean"),
-        pytest.param(RELEASES[-1], "encoder", marks=pytest.mark.thorough),
-        pytest.param(RELEASES[-1], "two ranks", marks=pytest.mark.thorough),
-        pytest.param("0.10.2", "mean", marks=pytest.mark.thorough),
-        pytest.param("0.10.2", "two ranks", marks=pytest.mark.thorough),
+        (RELEASES[-1], "encoder"),
+        (RELEASES[-1], "two ranks"),
+        ("0.10.2", "mean"),
+        ("0.10.2", "two ranks"),
     ],
     indirect=["real"],
 )
