@@ -13,13 +13,13 @@ case ${1:-} in
   *) on_vllm= ;;
 esac
 need_venv dev
-export PATH=$PWD/.venv/bin:$PATH
+export PATH=$PWD/.venv/bin:$PATH # so vLLM is installed on the same Python
 unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of interpreters
 
 # Most tests wait for timers, so more workers than cores pay off.
 on_standin="not real and not install and not gpu"
 [ -n "$on_vllm" ] || on_standin+=" and not lengthy"
-pytest -n 4 --dist worksteal -m "$on_standin" "$@"
+pytest -n 6 --dist worksteal -m "$on_standin" "$@"
 [ -n "$on_vllm" ] || exit 0
 
 need_cpu_vllm

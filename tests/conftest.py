@@ -1,3 +1,4 @@
+import gc
 import os
 
 import psutil
@@ -6,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.nvml import nvml, nvml_library  # noqa: F401
 from tests.standin.install import StandIn
-from tests.support import console_lines
+from tests.support import ROOT, console_lines
 from tests.support.guard import Guard
 from tests.support.real import RealVllm
 
@@ -14,6 +15,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each worker imports and collects all tests, which leaves much for the garbage collector to search in vain."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
@@ -54,6 +66,7 @@ def real(request):
         pytest.skip("needs real vLLM: run scripts/test.sh --real")
     if any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"):
         pytest.fail("real vLLM runs only on a loopback-only network: use tests/cpu_vllm/isolated.sh")
+    os.environ.setdefault("PYTHONPATH", str(ROOT / "tests/cpu_vllm/quick-imports"))
     main = RealVllm(home)
     if (version := getattr(request, "param", main.version)) == main.version:
         return main

@@ -5,13 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from tests.support import free_port, wait_for
+from tests.support import free_port, is_running, wait_for
 
 VGUARD = str(Path(sys.executable).with_name("vguard"))
 
@@ -86,13 +87,22 @@ class Running:
         self.client.close()
         if self.process.poll() is None:
             tree = self.tree()
+            keepers = [process for process in tree if _is_keeper_of(self.pid, process)]
             self.process.kill()
             self.process.wait()
-            # The keeper ends the tree; what is left after it is a fault, but must not outlive the test.
-            for process in psutil.wait_procs(tree[:1], timeout=10)[1] + tree[1:]:
+            # A keeper ends its tree; what is left after it is a fault, but must not outlive the test.
+            deadline = time.monotonic() + 10
+            while any(map(is_running, keepers)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+            for process in tree:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         print(f"--- vguard's stdout\n{self.stdout[-6000:]}\n--- vguard's stderr\n{self.stderr[-6000:]}")
+
+
+def _is_keeper_of(pid, process):
+    with contextlib.suppress(psutil.Error):
+        return process.ppid() == pid and "KEEPER" in " ".join(process.cmdline())
 
 
 class Guard:

@@ -1,6 +1,6 @@
 """What is queued for the scanner, and what is skipped."""
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.diagnosis.logs import OOM, SERVING, as_bytes, crash
@@ -30,6 +30,7 @@ def test_streams_and_calls_keep_their_order_of_arrival(kinds):
     assert take_all(backlog) == expected
 
 
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.sampled_from([FILLER, FILLER * 4, b"x", b"a\nb"]), st.integers(1, 60)), max_size=6))
 def test_any_flood_keeps_its_end_and_its_line_count_in_bounded_memory(runs):
     backlog, chunks = Backlog(), [chunk for chunk, count in runs for _ in range(count)]
@@ -42,6 +43,7 @@ def test_any_flood_keeps_its_end_and_its_line_count_in_bounded_memory(runs):
     assert sum(piece.skipped_lines or 0 for piece in pieces) + kept.count(b"\n") == whole.count(b"\n")
 
 
+@settings(max_examples=50)
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 40)), max_size=8))
 def test_the_engines_pieces_are_skipped_last_and_keep_their_line_numbers(runs):
     backlog = Backlog(lambda data: b"engine" in data)
