@@ -131,6 +131,9 @@ def check_the_request_is_rejected(cases):
         assert cases[status].is_left_alone()
         (line,) = cases[status].running.said("hangs cannot be seen")
         assert str(status) in line
+        assert (
+            len(cases[status].running.said(f"wrong output cannot be seen: vLLM answers the canary with {status}")) == 1
+        )
         assert str(status) in cases[status].running.status()["hangs_unseen"]
 
 

@@ -129,7 +129,7 @@ class _WatchedEngine:
             await self._until_it_generates()
 
     async def _send_canaries(self) -> None:
-        watch, has_output, asks_again = self._watch, False, False
+        watch, has_output, asks_again, was_refused = self._watch, False, False, False
         while not self.is_gone:
             self._hurry.clear()
             sent_at = watch.clock()
@@ -142,6 +142,9 @@ class _WatchedEngine:
                 watch.seen.has_generated = True
                 log.info("the canary is off, since vguard cannot judge this model's answers")
                 return
+            elif answer.outcome is ProbeOutcome.REFUSED and not was_refused:
+                was_refused = True
+                log.warning(f"{self.place}wrong output cannot be seen: {answer.detail}")
             if asks_again := answer.output is not None and self._judge.asks_again:
                 continue
             is_awaited = not has_output and answer.outcome is not ProbeOutcome.REFUSED

@@ -25,6 +25,8 @@ _POOLED = ("embedding", "score", "probs", "data")
 class CanaryProbe(TokenProbe):
     """A model that cannot complete a text gets the plain probe, whose numbers, if it gives any, are the output."""
 
+    _WHAT = "the canary"
+
     def __init__(
         self, client: httpx.AsyncClient, launch: Launch, endpoint: Endpoint, *, logprobs: bool = False
     ) -> None:

@@ -28,6 +28,8 @@ _CANNOT_SEND = (
 class TokenProbe:
     """No method has a time limit: how long is too long is for the caller to judge."""
 
+    _WHAT = "the one-token request"
+
     def __init__(self, client: httpx.AsyncClient, launch: Launch, endpoint: Endpoint) -> None:
         self._client, self._launch = client, launch
         key = endpoint.api_keys[:1]
@@ -64,7 +66,7 @@ class TokenProbe:
         except (httpx.HTTPError, OSError) as error:
             if (number := errno_of(error) or 0) in _CANNOT_SEND:
                 return ProbeAnswer(ProbeOutcome.REFUSED, f"vguard cannot connect: {os.strerror(number)}")
-            return ProbeAnswer(ProbeOutcome.FAILED, f"the one-token request ends in {type(error).__name__}")
+            return ProbeAnswer(ProbeOutcome.FAILED, f"{self._WHAT} ends in {type(error).__name__}")
 
     async def check_tokenizer(self) -> None:
         """Returns once the API server's tokenizer has had its turn. Any answer will do, an error too."""
@@ -130,7 +132,7 @@ class TokenProbe:
             if status not in (400, *_NO_SUCH_ROUTE):
                 break
         status = next((status for status in reversed(statuses) if status not in _NO_SUCH_ROUTE), statuses[0])
-        detail = f"vLLM answers the one-token request with {status}"
+        detail = f"vLLM answers {self._WHAT} with {status}"
         if status in (401, 403):
             return ProbeAnswer(
                 ProbeOutcome.REFUSED, f"{detail}; vguard knows only a key that is in the arguments or variables"
