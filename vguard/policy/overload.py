@@ -13,6 +13,7 @@ from vguard.releases.defaults import default_batch, utilization
 
 PERIOD = 30.0
 PERIODS = 5  # so many strained ones in a row begin the warning, and so many calm ones end it
+_FORGOTTEN_AFTER = 150.0  # an engine whose metrics have not been read
 _MOSTLY = 0.8  # of a period's readings
 _CACHE_FULL = 0.85  # the next request needs room too
 _HIGHEST_UTILIZATION = 0.95
@@ -85,7 +86,7 @@ class OverloadJudge:
                 engine = self._engines.setdefault((port, name), _EngineLoad(scrape.at, scrape.at, [sample]))
                 if scrape.at > engine.read_at:
                     engine.add(scrape.at, sample)
-        self._engines = {key: one for key, one in self._engines.items() if now - one.read_at < PERIOD * PERIODS}
+        self._engines = {key: one for key, one in self._engines.items() if now - one.read_at < _FORGOTTEN_AFTER}
         overloads = [engine.overload for engine in self._engines.values() if engine.overload]
         if not overloads:
             return None
@@ -125,5 +126,6 @@ def _figures(strain: _Strain) -> str:
     if strain.cache_used is not None:
         text += f", the KV cache is {strain.cache_used:.0%} full"
     if strain.preemptions:
-        text += f", and {strain.preemptions:.0f} were preempted in {duration(strain.seconds)}"
+        verb = "was" if strain.preemptions == 1 else "were"
+        text += f", and {strain.preemptions:.0f} {verb} preempted in {duration(strain.seconds)}"
     return text
