@@ -65,3 +65,54 @@ groups:
         annotations:
           summary: vguard on {{ $labels.instance }} would not notice a hang
           description: "`vguard status` says why."
+
+      - alert: VguardCorruptOutput
+        expr: vguard_warning{kind="corrupt_output"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: vLLM on {{ $labels.instance }} gives corrupt answers, and vguard leaves it running
+          description: "`vguard status` says what is wrong with them."
+
+      - alert: VguardOutputWasCorrupt
+        # Beside VguardRestarted, since clients got these answers with status 200 and may have kept them.
+        expr: increase(vguard_restarts_total{cause="corrupt_output"}[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: vLLM on {{ $labels.instance }} gave corrupt answers until it was restarted
+          description: "`vguard incidents last` has the time. Distrust the answers from just before it."
+
+      - alert: VguardOutputSuspect
+        expr: vguard_warning{kind="corrupted_requests"} == 1 or vguard_warning{kind="low_acceptance"} == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: Some answers of vLLM on {{ $labels.instance }} may be wrong ({{ $labels.kind }})
+          description: "`vguard status` has the figures."
+
+      - alert: VguardOutputChanged
+        expr: vguard_warning{kind="changed_output"} == 1
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: vLLM on {{ $labels.instance }} answers the canary differently than at first
+          description: That is expected after an update of the weights.
+
+      - alert: VguardOverloaded
+        expr: vguard_warning{kind="overloaded"} == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: vLLM on {{ $labels.instance }} has more requests than it can serve
+          description: "`vguard status` has the figures, and the setting that would help."
+
+      - alert: VguardHostMemoryGrowing
+        expr: vguard_warning{kind="host_memory_growing"} == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: vLLM on {{ $labels.instance }} will run out of host memory if its growth goes on
+          description: "`vguard status` has the time that is left."

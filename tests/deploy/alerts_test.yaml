@@ -16,6 +16,9 @@ tests:
       - {series: 'vguard_outage_seconds_total{job="v",instance="a"}', values: 0x85 60 120x34}
       - {series: 'vguard_degraded{job="v",instance="a"}', values: 0x120}
       - {series: 'vguard_hangs_unseen{job="v",instance="a"}', values: 0x120}
+      - {series: 'vguard_warning{job="v",instance="a",kind="corrupt_output"}', values: 0x120}
+      - {series: 'vguard_warning{job="v",instance="a",kind="overloaded"}', values: 0x40 1x7 0x72}
+      - {series: 'vguard_warning{job="v",instance="a",kind="changed_output"}', values: 0x40 1x7 0x72}
     promql_expr_test:
       - expr: max_over_time(ALERTS{alertstate="firing"}[2h])
         eval_time: 2h
@@ -82,3 +85,36 @@ tests:
       - {series: 'vguard_hangs_unseen{instance="a"}', values: 1x70}
     promql_expr_test:
       - {expr: *firing, eval_time: 61m, exp_samples: [{labels: '{alertname="VguardHangsUnseen"}', value: 1}]}
+
+  - name: each warning has its alert, which ends with it
+    interval: 1m
+    input_series:
+      - {series: 'vguard_warning{instance="a",kind="corrupt_output"}', values: 0x9 1x19 0x10}
+      - {series: 'vguard_warning{instance="a",kind="corrupted_requests"}', values: 0x9 1x19 0x10}
+      - {series: 'vguard_warning{instance="a",kind="low_acceptance"}', values: 0x9 1x19 0x10}
+      - {series: 'vguard_warning{instance="a",kind="changed_output"}', values: 0x9 1x19 0x10}
+      - {series: 'vguard_warning{instance="a",kind="overloaded"}', values: 0x9 1x19 0x10}
+      - {series: 'vguard_warning{instance="a",kind="host_memory_growing"}', values: 0x9 1x19 0x10}
+    promql_expr_test:
+      - expr: count by (alertname, kind) (ALERTS{alertstate="firing"})
+        eval_time: 28m
+        exp_samples:
+          - {labels: '{alertname="VguardCorruptOutput",kind="corrupt_output"}', value: 1}
+          - {labels: '{alertname="VguardOutputSuspect",kind="corrupted_requests"}', value: 1}
+          - {labels: '{alertname="VguardOutputSuspect",kind="low_acceptance"}', value: 1}
+          - {labels: '{alertname="VguardOutputChanged",kind="changed_output"}', value: 1}
+          - {labels: '{alertname="VguardOverloaded",kind="overloaded"}', value: 1}
+          - {labels: '{alertname="VguardHostMemoryGrowing",kind="host_memory_growing"}', value: 1}
+      - {expr: *firing, eval_time: 31m, exp_samples: []}
+
+  - name: a restart for corrupt answers
+    interval: 1m
+    input_series:
+      - {series: 'vguard_restarts_total{instance="a",cause="corrupt_output"}', values: 0x9 1x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="VguardRestarted"}', value: 1}
+          - {labels: '{alertname="VguardOutputWasCorrupt"}', value: 1}
+      - {expr: *firing, eval_time: 30m, exp_samples: []}

@@ -15,6 +15,7 @@ from tests.report.values import EVENTFUL, STARTING
 from tests.support import ROOT
 from tests.support.guard import VGUARD
 from vguard.cli.options import settings_from
+from vguard.core.status import WarningKind
 from vguard.report.metrics import render_metrics
 
 CONFIGS = ROOT / "configs"
@@ -102,6 +103,10 @@ def test_the_alerts_fire_when_they_should_and_only_then():
     succeed(tool("promtool"), "check", "rules", ALERTS)
     succeed(tool("promtool"), "test", "rules", cases)
     assert [name for name in alerts() if name not in cases.read_text()] == []
+
+
+def test_every_kind_of_warning_has_an_alert():
+    assert set(re.findall(r'kind="(\w+)"', ALERTS.read_text())) == {kind.value for kind in WarningKind}
 
 
 def test_the_dashboards_queries_are_valid(tmp_path):
