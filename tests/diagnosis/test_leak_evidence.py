@@ -1,8 +1,10 @@
 import pytest
 
+from tests.diagnosis.logs import SERVING, VANISHED, scan
 from tests.recovery.support import GIB, TEXT, VISION, Story
 from vguard.core.failure import Cause, Diagnosis, Hint, Leak
 from vguard.diagnosis.leak_evidence import with_leak
+from vguard.shield.handle import crash_for_requests
 
 BATCHES = "--max-num-seqs 256 --max-num-batched-tokens 8192"
 
@@ -32,3 +34,15 @@ def test_growth_that_left_much_room_is_only_mentioned(cause, room):
 @pytest.mark.parametrize(("cause", "hints"), [(Cause.GPU_OOM, ()), (Cause.SILENT_DEATH, (Hint.PEER_LOST,))])
 def test_a_leak_does_not_explain_another_cause(cause, hints):
     assert after_growth(cause, 0, *hints) == Diagnosis(cause, "serving", "It died", hints=frozenset(hints))
+
+
+@pytest.mark.parametrize("cause", [Cause.HOST_OOM, Cause.SILENT_DEATH])
+def test_the_saved_log_gets_the_same_advice(cause):
+    live = after_growth(cause, GIB)
+    saved = scan(SERVING, VANISHED, [f"vguard: cause: {cause} while serving: {live.summary}"]).diagnose()
+    assert (saved.cause, saved.summary, saved.advice) == (cause, live.summary, live.advice)
+
+
+def test_the_shield_suspects_no_request_of_a_leak():
+    assert crash_for_requests(after_growth(Cause.HOST_OOM, GIB), "1") is None
+    assert crash_for_requests(after_growth(Cause.HOST_OOM, 20 * GIB), "1")

@@ -9,6 +9,7 @@ from vguard.core.failure import Cause, Diagnosis, Evidence, Hint, Phase
 from vguard.diagnosis import markers
 from vguard.diagnosis.advice import advice_for, advice_from
 from vguard.diagnosis.errors import ErrorLine, LoggedError
+from vguard.diagnosis.leak_evidence import AFTER_A_LEAK, LEAK_ADVICE
 from vguard.diagnosis.signature import Signature, Strength
 from vguard.diagnosis.signatures.launch import CATCH_ALLS
 from vguard.diagnosis.start_log import StartLog
@@ -61,14 +62,18 @@ def judge_saved(start: StartLog) -> Diagnosis:
     """A saved log may hold what vguard concluded at the time, when it could also see the host."""
     diagnosis = judge(start).diagnosis
     reported = start.reported
-    if reported is None or reported.name in (diagnosis.cause.value, Cause.NONE.value):
+    if reported is None:
+        return diagnosis
+    leaked = reported.summary.endswith(AFTER_A_LEAK)
+    if reported.name in (diagnosis.cause.value, Cause.NONE.value) and not leaked:
         return diagnosis
     cause = next((cause for cause in Cause if cause.value == reported.name), None)
     if cause is None:
         return diagnosis
     summary = _quote(reported.summary, 300)
     quoted = (Evidence(reported.evidence.line, _quote(reported.evidence.text)),)
-    return Diagnosis(cause, start.state.phase, summary, advice_for(cause), quoted, figures=start.figures)
+    advice = LEAK_ADVICE if leaked else advice_for(cause)
+    return Diagnosis(cause, start.state.phase, summary, advice, quoted, figures=start.figures)
 
 
 def judge(start: StartLog, *, died: bool = False, stuck: bool = False, phase: Phase | None = None) -> Verdict:

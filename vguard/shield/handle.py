@@ -46,7 +46,7 @@ _NOT_FROM_REQUESTS = (Cause.NONE, Cause.GPU_HARDWARE, Cause.GPU_BUSY, Cause.RAY_
 def crash_for_requests(diagnosis: Diagnosis, incident_id: str) -> EngineCrash | None:
     """None if no request can have caused it."""
     cause = diagnosis.cause
-    if diagnosis.phase != "serving" or cause in _NOT_FROM_REQUESTS or Hint.PEER_LOST in diagnosis.hints:
+    if diagnosis.phase != "serving" or cause in _NOT_FROM_REQUESTS or diagnosis.hints & {Hint.PEER_LOST, Hint.LEAK}:
         return None
     # Resources run out wherever they are next asked for, so the place says nothing.
     traceback = None if cause in (*_NO_TRACEBACK, *_LACK_OF_RESOURCES) else diagnosis.traceback_id
