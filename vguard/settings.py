@@ -251,7 +251,7 @@ class Settings:
     admin: tuple[str, int] | None = _option(
         None, _address, "HOST:PORT", "off", "Where to serve /livez, /readyz, /status and /metrics, read-only."
     )
-    webhook: str | None = _option(None, _url, "URL", "off", "Gets each incident, recovery and give-up as JSON.")
+    webhook: str | None = _option(None, _url, "URL", "off", "Gets incidents, recoveries, warnings and give-ups.")
     shield: bool = _option(False, _switch, None, "off", "Own the serving port and carry requests across restarts.")
     standby: bool = _option(False, _switch, None, "off", "Keep the next start parked just before it touches a GPU.")
     spare_gpus: tuple[str, ...] = _option(
