@@ -40,7 +40,14 @@ _LACK_OF_RESOURCES = (
     Cause.RAY_TIMEOUT,
     Cause.WORKER_TIMEOUT,
 )
-_NOT_FROM_REQUESTS = (Cause.NONE, Cause.GPU_HARDWARE, Cause.GPU_BUSY, Cause.RAY_CLUSTER, Cause.DISK_FULL)
+_NOT_FROM_REQUESTS = (
+    Cause.NONE,
+    Cause.GPU_HARDWARE,
+    Cause.GPU_BUSY,
+    Cause.RAY_CLUSTER,
+    Cause.DISK_FULL,
+    Cause.CORRUPT_OUTPUT,  # it is found some time after it began, so the requests then in flight are no suspects
+)
 
 
 def crash_for_requests(diagnosis: Diagnosis, incident_id: str) -> EngineCrash | None:

@@ -199,6 +199,7 @@ def test_some_causes_make_suspects_only_of_those_present_twice(cause):
     "diagnosis",
     [
         Diagnosis(Cause.GPU_HARDWARE, "serving", "", traceback_id="T"),
+        Diagnosis(Cause.CORRUPT_OUTPUT, "serving", ""),
         Diagnosis(Cause.NCCL_ERROR, "serving", "", hints=frozenset({Hint.PEER_LOST}), traceback_id="T"),
         Diagnosis(Cause.ENGINE_BUG, "startup", "", traceback_id="T"),
     ],
