@@ -257,3 +257,14 @@ def test_a_shield_that_keeps_failing_is_no_outage_even_with_tls(guard, standin, 
     running.wait_until_serving(2)
     assert running.said("running without the shield: it kept failing")
     assert complete() == 200
+
+
+@pytest.mark.parametrize(("options", "why"), [((), "resume hook does not fit"), (("--no-hooks",), "hooks are off")])
+def test_the_status_says_that_only_plain_text_is_resumed_and_why(guard, options, why):
+    running = guard.serve(options=(*SHIELD, *options))
+    running.wait_until_serving()
+    status = wait_for(lambda: (status := running.status())["resumes"] and status, "the status")
+    assert status["resumes"] == "plain_text"
+    assert why in status["resumes_reason"]
+    assert f"resumes only streams of plain text: {status['resumes_reason']}" in guard.run("status").stdout
+    assert len(running.said("resumes only streams of plain text")) == (not options)

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from vguard.hooks.vguard_hooks.resume import engine_core, front_end, transport
+from vguard.hooks.vguard_hooks import link
+from vguard.hooks.vguard_hooks.resume import check_engine, engine_core, front_end, transport
 
 BODY = b'{"stream": true}'
 
@@ -45,8 +46,8 @@ def ask(header, outputs, body=BODY, headers=(), pieces=lambda event: [event], **
         sent.append(message.get("body", b""))
 
     front_end.wrap(Llm, keeps_output=False)
-    transport.wrap(App, "secret")
-    scope = {"headers": [(b"content-length", b"%d" % len(body)), (b"x-vguard-resume", header)]}
+    transport.wrap(App, "secret", print)
+    scope = {"type": "http", "headers": [(b"content-length", b"%d" % len(body)), (b"x-vguard-resume", header)]}
     try:
         asyncio.run(App()(scope, receive, send))
     except LookupError:
@@ -116,3 +117,11 @@ def test_no_value_that_json_can_hold_makes_the_engine_take_a_prompt_for_output(f
     engine_core.wrap(SimpleNamespace(), Request, SimpleNamespace(grammar_init=print))
     request = SimpleNamespace(sampling_params=SimpleNamespace(extra_args={"vguard_resumed": forged}))
     assert Request.from_engine_core_request(request) is request
+
+
+def test_vguard_hears_that_vllm_has_chosen_its_other_engine(monkeypatch):
+    told = []
+    monkeypatch.setattr(link, "tell", lambda **fields: told.append(fields))
+    for engine in (1, "other"):
+        check_engine(int, SimpleNamespace(state=SimpleNamespace(engine_client=engine)))
+    assert told == [{"installed": {"resume": "its engine is a str, not the V1 engine"}}]

@@ -7,6 +7,8 @@ then hands vLLM's parsers and formats the same outputs as before, while the engi
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import inspect
 from typing import Any
@@ -17,8 +19,6 @@ from . import engine_core, front_end, transport
 
 def install() -> None:
     key = link.SETUP["resume_key"]
-    if not getattr(importlib.import_module("vllm.envs"), "VLLM_USE_V1", True):
-        raise LookupError("it needs the V1 engine")
     app = _find("fastapi", "FastAPI", __call__="scope receive send")
     llm = _find("vllm.v1.engine.async_llm", "AsyncLLM", generate="prompt sampling_params")
     _find("vllm.v1.engine.core_client", "AsyncMPClient", add_request_async="request")
@@ -40,7 +40,14 @@ def install() -> None:
 
     engine_core.wrap(core, request, grammars)
     front_end.wrap(llm, keeps_output=keeps_output)
-    transport.wrap(app, key)
+    transport.wrap(app, key, at_start=functools.partial(check_engine, llm))
+
+
+def check_engine(llm: type, app: Any) -> None:
+    """Some releases choose between two engines, and only after they have loaded their plugins."""
+    with contextlib.suppress(AttributeError, OSError):
+        if not isinstance(engine := app.state.engine_client, llm):
+            link.tell(installed={"resume": f"its engine is a {type(engine).__name__}, not the V1 engine"})
 
 
 def _find(module: str, name: str, **methods: str) -> Any:

@@ -75,6 +75,7 @@ def wrap(core: Any, request_class: Any, grammars: Any) -> None:
         built = build(cls, original if apart else request, *args, **kwargs)
         if apart:
             built.append_output_token_ids(tokens)
+            built.num_preemptions = 1  # or the scheduler asserts that the prefix cache holds no more than the prompt
         if built.use_structured_output:
             built.vguard_earlier = build(cls, original, *args, **kwargs), tokens
         return built
@@ -115,6 +116,7 @@ def _catch_up(manager: Any, request: Any, twin: Any, tokens: list[int]) -> Any:
 
 def _accept(manager: Any, request: Any, grammar: Any, token: int) -> bool:
     """The manager knows whether the model still reasons, in which case the grammar does not apply yet."""
+    request.num_computed_tokens = request.num_tokens
     request.append_output_token_ids(token)
     if hasattr(manager, "accept_tokens"):
         return bool(manager.accept_tokens(request, [token]))

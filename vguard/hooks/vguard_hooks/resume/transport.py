@@ -77,11 +77,13 @@ class Recorder:
 RECORDER: ContextVar[Recorder | None] = ContextVar("vguard_recorder", default=None)
 
 
-def wrap(app: Any, key: str) -> None:
+def wrap(app: Any, key: str, at_start: Callable[[Any], None]) -> None:
     call, secret = app.__call__, key.encode()
 
     @functools.wraps(call)
     async def call_with_journal(self: Any, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            at_start(self)
         length = _journal_length(scope, secret)
         if length is None:
             return await call(self, scope, receive, send)  # type: ignore[no-any-return]
