@@ -44,19 +44,19 @@ def dictate(logits, sequences):
 
 def dictate_in_old_runner():
     runner = importlib.import_module("vllm.v1.worker.gpu_model_runner").GPUModelRunner
-    load = runner.load_model
+    execute = runner.execute_model
 
-    def load_model(self, *args, **kwargs):
-        load(self, *args, **kwargs)
-        compute = self.model.compute_logits
-
-        def sequences():
+    def execute_model(self, *args, **kwargs):
+        def compute_logits(*inputs):
+            del self.model.compute_logits  # later calls of this step are for the prompts' logprobs
             requests = [self.requests[name] for name in self.input_batch.req_ids]
-            return [[*request.prompt_token_ids, *request.output_token_ids] for request in requests]
+            sequences = [[*request.prompt_token_ids, *request.output_token_ids] for request in requests]
+            return dictate(self.model.compute_logits(*inputs), sequences)
 
-        self.model.compute_logits = lambda *inputs: dictate(compute(*inputs), sequences())
+        self.model.compute_logits = compute_logits
+        return execute(self, *args, **kwargs)
 
-    runner.load_model = load_model
+    runner.execute_model = execute_model
 
 
 def dictate_in_new_runner():

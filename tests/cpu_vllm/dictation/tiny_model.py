@@ -87,6 +87,7 @@ def with_eyes(folder, weights, image_token):
     write(folder / "processor_config.json", {**kind, **processor, "image_token": "<image>"})
     config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava", "text_config": LLAMA}
     config["vision_config"] = {**SHAPE, "model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
+    config["vision_config"]["hidden_act"] = config["projector_hidden_act"] = "relu"  # it needs no compiled kernel
     return {
         **config,
         "image_token_index": image_token,

@@ -10,17 +10,17 @@ from urllib.parse import quote
 import anthropic
 import openai
 
-PLACE = {
-    "type": "object",
-    "properties": {
-        "city": {"type": "string", "enum": ["Zürich am See, by the old bridge", "東京 and all of its suburbs"]},
-        "unit": {"type": "string", "enum": ["degrees celsius", "degrees fahrenheit"]},
-    },
-    "required": ["city", "unit"],
-    "additionalProperties": False,
-}
+
+def object_of(kind, *names):
+    properties = {name: {"type": kind} for name in names}
+    return {"type": "object", "properties": properties, "required": list(names), "additionalProperties": False}
+
+
+PLACE = object_of("string", "city", "unit")
+# With this grammar, even a model without training comes to an end.
+SKY = object_of("boolean", "is_it_raining_over_the_old_bridge", "is_the_sun_out_in_the_north", "will_it_snow_tomorrow")
 NAME = "look_up_the_weather"
-ARGUMENTS = [{"city": city, "unit": "degrees celsius"} for city in PLACE["properties"]["city"]["enum"]]
+ARGUMENTS = [{"city": city, "unit": "celsius"} for city in ("Zürich am See", "東京 and its suburbs")]
 THOUGHT, PROSE = "They ask about 東京, so think 🤔 first.", "It is 晴れ 🙂 in all of the towns today."
 STOP, END = " That is all", "<|im_end|>"
 
@@ -70,8 +70,9 @@ def kinds_for(tool_parser, reasoning_parser):
     thought = begin + THOUGHT + end if reasoning_parser else ""
     calls, prose, free = (dictated(thought + rest) for rest in (CALLS[tool_parser] + END, PROSE + END, ""))
     length = 70 if reasoning_parser else 40
-    function = {"name": NAME, "description": "The weather", "parameters": PLACE, "strict": True}
+    function = {"name": NAME, "description": "The weather", "parameters": PLACE}
     tools = {"tools": [{"type": "function", "function": function}]}
+    strict = {"tools": [{"type": "function", "function": {**function, "parameters": SKY, "strict": True}}]}
     usage = {"stream_options": {"include_usage": True}}
 
     def chat(content, extra=None, **fields):
@@ -88,7 +89,7 @@ def kinds_for(tool_parser, reasoning_parser):
         return Kind("messages", {"messages": [{"role": "user", "content": content}], "max_tokens": 240, **fields})
 
     image = [{"type": "image_url", "image_url": {"url": red_square()}}, {"type": "text", "text": free}]
-    schema = {"name": "place", "schema": PLACE}
+    schema = {"name": "sky", "schema": SKY}
     return {
         "prose": chat(prose),
         "stop string": chat(dictated(thought + PROSE + STOP + " and more"), stop=[STOP], logprobs=True, top_logprobs=1),
@@ -96,8 +97,8 @@ def kinds_for(tool_parser, reasoning_parser):
         "calls": chat(calls, **tools),
         # With logprobs every token has its event, so a cut can fall between any two.
         "calls with logprobs": chat(calls, **tools, logprobs=True, top_logprobs=2),
-        "named tool": chat(free, **tools, tool_choice={"type": "function", "function": {"name": NAME}}),
-        "required tool": chat(free, **tools, tool_choice="required"),
+        "named tool": chat(free, **strict, tool_choice={"type": "function", "function": {"name": NAME}}),
+        "required tool": chat(free, **strict, tool_choice="required"),
         "JSON schema": chat(free, response_format={"type": "json_schema", "json_schema": schema}),
         "logprobs": chat(dictated(thought + PROSE), logprobs=True, top_logprobs=3, max_tokens=length),
         "repetition penalty": chat(free, {"repetition_penalty": 1.8}, max_tokens=length),
@@ -184,7 +185,10 @@ class Near(float):
     __hash__ = None
 
     def __eq__(self, other):
-        return abs(self - other) < 0.01
+        return isinstance(other, float) and abs(self - other) < 0.01
+
+    def __ne__(self, other):
+        return not self == other
 
 
 def comparable(answer):

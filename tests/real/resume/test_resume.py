@@ -19,7 +19,7 @@ PENALTIES = "presence and frequency"
 NEW_ROUTES = ("response", "response with calls", "response in JSON", "message", "message with calls")
 # What fails on each release without vguard too. The newer CPU builds lack the kernel that `echo` needs.
 LACKS = {
-    "0.8.1": (*NEW_ROUTES, "required tool"),
+    "0.8.1": (*NEW_ROUTES, "required tool", "echo"),
     "0.9.0": NEW_ROUTES,
     "0.10.2": NEW_ROUTES,
     "0.35.0": ("echo",),
@@ -34,9 +34,10 @@ def server(version, tool_parser, reasoning_parser, sees=False, marks=pytest.mark
 @pytest.mark.parametrize(
     ("real", "tool_parser", "reasoning_parser", "sees"),
     [
-        server("0.36.0", "hermes", "qwen3", sees=True, marks=()),
-        server("0.36.0", "llama3_json", "granite"),
-        server("0.35.0", "pythonic", "deepseek_r1"),
+        server("0.36.0", "hermes", "qwen3", marks=()),
+        server("0.36.0", "llama3_json", "deepseek_r1", sees=True),
+        server("0.35.0", "pythonic", "qwen3"),
+        server("0.35.0", "hermes", "granite"),
         server("0.10.2", "hermes", "deepseek_r1", sees=True),
         server("0.9.0", "hermes", "qwen3"),
         server("0.8.1", "hermes", None),
@@ -53,10 +54,16 @@ def test_streams_are_resumed(tmp_path, real, tool_parser, reasoning_parser, sees
     with serving(tmp_path, real, *arguments, sees=sees) as running:
         wait_for(lambda: running.status()["resumes"], "the status")
         assert (running.status()["resumes"], running.status()["resumes_reason"]) == ("all", None)
-        uncut = asyncio.run(cut_everywhere(running, kinds, reasoning_parser))
+        failures = []
+        uncut = asyncio.run(cut_everywhere(running, kinds, reasoning_parser, failures))
+        kinds = {name: kinds[name] for name in uncut}
         asyncio.run(refuse_what_would_differ(running, kinds["prose"]))
         asyncio.run(ignore_a_client_that_asks_for_a_resume(running))
-        asyncio.run(kill_the_engine(running, kinds, uncut, tmp_path / "hold"))
+        answers = asyncio.run(read_through_a_kill(running, kinds, tmp_path / "hold"))
+        failures += [
+            (name, "killed", *difference(answers[name], uncut[name])) for name in kinds if answers[name] != uncut[name]
+        ]
+        assert not failures, "\n".join(map(repr, failures))
         wait_for(lambda: running.status()["shield"]["continued"] == len(kinds), "the counts")
         assert running.status()["shield"]["streams_lost"] == 0
 
@@ -68,31 +75,34 @@ async def read_all(clients, kinds, headers=lambda name: None, on_event=lambda na
     return dict(zip(kinds, await asyncio.gather(*map(read, kinds), return_exceptions=True), strict=True))
 
 
-def deltas_by_event(events):
-    """For each event, the deltas that the shield would have in its journal if the cut came inside that event."""
+def deaths_in(events):
+    """For each token, all deltas up to it, and the cut that a death after it would be: the next event never comes."""
     deltas = []
-    for event in events:
-        yield list(deltas)
+    for cut, event in enumerate(events):
+        yield cut, list(deltas)
         if event.startswith(ENTRIES):
             entries = json.loads(b"[%b]" % event.removeprefix(ENTRIES).partition(b"\n")[0])
-            deltas += [entry[2] for entry in entries if isinstance(entry[2], list)]
+            for delta in (entry[2] for entry in entries if isinstance(entry[2], list)):
+                yield cut, list(deltas)
+                deltas.append(delta)
 
 
 def places_in(events, reasoning_parser):
     """The kinds of place in a stream with logprobs, each with the cuts that fall there."""
-    places = {}
-    for cut, deltas in enumerate(deltas_by_event(events)):
+    places, end_of_reasoning = {}, THINKING[reasoning_parser][1]
+    for cut, deltas in deaths_in(events):
         spelt = "".join(delta[3][0][0][3] for delta in deltas)  # with what vLLM holds back
-        end_of_reasoning = THINKING[reasoning_parser][1]
+
+        def is_inside(before, text, spelt=spelt):
+            return any(spelt.endswith(before + text[:size]) for size in range(1, len(text)))
+
         fits = {
-            "before the first token": cut and not deltas,
-            "inside a character": deltas and spelt.endswith(("think ", "think \ufffd", "about \ufffd")),
-            "inside a name": any(spelt.endswith(NAME[:size]) for size in range(4, len(NAME))),
-            "inside arguments": "Zürich am" in spelt.replace("\ufffd\ufffd", "ü") and "celsius" not in spelt,
-            "inside a stop string": any(spelt.endswith(PROSE[-6:] + STOP[:size]) for size in range(1, len(STOP))),
-            "in the end of the reasoning": any(
-                spelt.endswith("first." + end_of_reasoning[:size]) for size in range(1, len(end_of_reasoning) + 1)
-            ),
+            "before the first token": not deltas,
+            "inside a character": deltas and deltas[-1][3][0][0][3] in ("", "\ufffd") and not deltas[-1][4],
+            "inside a name": is_inside(NAME[:3], NAME[3:]),
+            "inside arguments": is_inside("rich", " am See"),
+            "inside a stop string": is_inside(PROSE[-6:], STOP),
+            "in the end of the reasoning": reasoning_parser and is_inside("first.", end_of_reasoning + " "),
             "after the last token": deltas and deltas[-1][4],
         }
         for place in (place for place, fit in fits.items() if fit):
@@ -100,15 +110,20 @@ def places_in(events, reasoning_parser):
     return places
 
 
-async def cut_everywhere(running, kinds, reasoning_parser):
+async def cut_everywhere(running, kinds, reasoning_parser, failures):
+    """Returns the uncut answers."""
     chance = random.Random(17)
     async with cutting(running) as (cutter, url):
         clients, labels = Clients(url), {name: str(number) for number, name in enumerate(kinds)}
         uncut = await read_all(clients, kinds, lambda name: {"Cuts": labels[name]})
-        assert {name: answer for name, answer in uncut.items() if isinstance(answer, Exception)} == {}
+        failures += [(name, "uncut", answer) for name, answer in uncut.items() if isinstance(answer, Exception)]
+        kinds = {name: kind for name, kind in kinds.items() if not isinstance(uncut[name], Exception)}
         message = uncut["calls"]["choices"][0]["message"]
-        assert [call["function"]["name"] for call in message["tool_calls"]] == [NAME, NAME]
-        assert bool(message.get("reasoning") or message.get("reasoning_content")) == bool(reasoning_parser)
+        names = [call["function"]["name"] for call in message["tool_calls"] or ()]
+        has_reasoning = bool(message.get("reasoning") or message.get("reasoning_content"))
+        # Granite's parser, whose end of reasoning is several tokens long, hands nothing on to a tool parser.
+        if (names, has_reasoning) != ([NAME] * 2 * (reasoning_parser != "granite"), bool(reasoning_parser)):
+            failures.append(("the parsers did not find what was dictated", message))
 
         events = {name: cutter.carried[labels[name]].events for name in kinds}
         plans, covered = [], set()
@@ -116,7 +131,9 @@ async def cut_everywhere(running, kinds, reasoning_parser):
             for place, cuts in places_in(events[name], reasoning_parser).items():
                 plans.append((name, chance.choice(cuts)))
                 covered.add(place)
-        assert len(covered) == 6 + bool(reasoning_parser), covered
+        if len(covered) != 6 + bool(reasoning_parser):
+            failures.append(("not all places were found", covered))
+        plans += [("response", 2)] if "response" in kinds else []  # it has events before the first token
         for name, count in ((name, len(each)) for name, each in events.items()):
             # The second cut falls before or after the end of what is written again.
             plans += [(name, chance.randrange(count * 2 // 3, count - 2), chance.randrange(1, count))]
@@ -125,19 +142,23 @@ async def cut_everywhere(running, kinds, reasoning_parser):
         numbered = {" ".join(map(str, (f"cut{number}", *plan[1:]))): plan[0] for number, plan in enumerate(plans)}
         answers = await read_all(clients, {cuts: kinds[name] for cuts, name in numbered.items()}, lambda c: {"Cuts": c})
         await clients.close()
-    assert_equal({(name, cuts): (answers[cuts], uncut[name]) for cuts, name in numbered.items()})
+    for cuts, name in numbered.items():
+        if answers[cuts] != uncut[name]:
+            failures.append((name, cuts, *difference(answers[cuts], uncut[name])))
     # A stream that is run again from its start would be equal too.
     with_journal = {name for cuts, name in numbered.items() if any(cutter.carried[cuts.split()[0]].journals)}
-    assert with_journal | {PENALTIES} == set(kinds)
-    assert (PENALTIES in with_journal) == ("message" in kinds)
-    return uncut
+    keeps_output = "message" in kinds  # the releases that have that route
+    failures += [(name, "no journal") for name in set(kinds) - with_journal if name != PENALTIES or keeps_output]
+    return {name: uncut[name] for name in kinds}
 
 
-def assert_equal(pairs):
-    different = [key for key, (answer, uncut) in pairs.items() if answer != uncut]
-    for key in different:
-        print(key, *(f"    {each!r}"[:3000] for each in pairs[key]), sep="\n")
-    assert different == []
+def difference(answer, uncut):
+    """The first parts that differ."""
+    if isinstance(answer, dict) and isinstance(uncut, dict) and answer.keys() == uncut.keys():
+        answer, uncut = [answer[name] for name in uncut], list(uncut.values())
+    if isinstance(answer, list) and isinstance(uncut, list) and len(answer) == len(uncut):
+        return next(difference(one, other) for one, other in zip(answer, uncut, strict=True) if one != other)
+    return repr(answer)[:500], repr(uncut)[:500]
 
 
 async def refuse_what_would_differ(running, kind):
@@ -171,7 +192,7 @@ async def ignore_a_client_that_asks_for_a_resume(running):
     assert key not in running.stdout + running.stderr + json.dumps(running.status())
 
 
-async def kill_the_engine(running, kinds, uncut, hold):
+async def read_through_a_kill(running, kinds, hold):
     clients, begun = Clients(running.url), set()
     hold.write_text("18")
     reading = asyncio.ensure_future(read_all(clients, kinds, on_event=begun.add))
@@ -186,4 +207,4 @@ async def kill_the_engine(running, kinds, uncut, hold):
     hold.unlink()
     answers = await reading
     await clients.close()
-    assert_equal({name: (answers[name], uncut[name]) for name in kinds})
+    return answers
