@@ -8,11 +8,12 @@ from vguard.core.failure import Cause, Diagnosis, LoggedFigures, Obstacle
 from vguard.launch.read import read_serve
 from vguard.policy import events
 from vguard.policy.machine import advance
-from vguard.policy.state import MachineState, RunConfig, RunState
+from vguard.policy.state import AskedLaunch, MachineState, Reload, RunConfig, RunState
 from vguard.recovery.situation import RecoveryContext
 from vguard.releases.known import NEWEST
 from vguard.settings import Settings
 
+LAUNCH = read_serve("vllm", ["model"], {}, NEWEST)
 EVENTS = (
     events.Tick(),
     events.ReadinessChecked(None),
@@ -24,22 +25,24 @@ EVENTS = (
     events.Cleared(),
     events.Cleared("a process"),
     events.StopAsked(signal.SIGTERM),
-    events.RestartAsked(),
+    events.ReloadAsked(Reload(AskedLaunch(LAUNCH, number=1), is_restart=True)),
+    events.Drained(),
     events.ResetAsked(),
 )
 
 
 def diagram() -> str:
-    config = RunConfig(Settings(max_restarts=1), read_serve("vllm", ["model"], {}, NEWEST))
+    config = RunConfig(Settings(max_restarts=1, shield=True))
     arrows: dict[tuple[RunState, RunState], set[str]] = defaultdict(set)
-    todo, seen = [MachineState()], set()
+    todo, seen = [MachineState(AskedLaunch(LAUNCH))], set()
     while todo:
         state = todo.pop()
         for event in EVENTS:
             after, _ = advance(config, state, event, 0)
             if after.run_state is not state.run_state:
                 arrows[state.run_state, after.run_state].add(type(event).__name__)
-            if (kind := (after.run_state, after.outcome, after.spent, after.diagnosing, after.stop_stage)) not in seen:
+            kind = (after.run_state, after.outcome, min(after.spent, 2), after.diagnosing, after.stop_stage)
+            if kind not in seen:
                 seen.add(kind)
                 todo.append(after)
     lines = [
@@ -48,7 +51,7 @@ def diagram() -> str:
         for end in RunState
         if (start, end) in arrows
     ]
-    return "\n".join(["```mermaid", "stateDiagram-v2", f"    [*] --> {MachineState().run_state.value}", *lines, "```"])
+    return "\n".join(["```mermaid", "stateDiagram-v2", f"    [*] --> {MachineState.run_state.value}", *lines, "```"])
 
 
 def redrawn(page: str) -> str:

@@ -19,10 +19,11 @@ NO_CLUSTER = ["--skip-check", "ray-cluster"]
 def test_a_healthy_launch_gets_its_words_and_environment_untouched(guard, standin):
     words = ["--max_model_len=32K", "--some-plugin-flag", "two words", "--", "é"]
     env = {"LANG": "C", "LC_ALL": None, "LC_CTYPE": None, "ODD": "a=b\n"}
-    running = guard.serve(*words, env=env)
+    running = guard.serve(*words, env=env, options=["--drain-timeout", "0"])
     running.wait_until_serving()
     [start] = standin.starts
     assert start["argv"] == ["some/model", "--host", "127.0.0.1", "--port", str(running.port), *words]
+    assert not running.said("change")
     assert start["env"] == guard.environment(env)
     assert running.complete().status_code == 200
     assert running.stop() == 0

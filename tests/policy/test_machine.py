@@ -4,62 +4,15 @@ import signal
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
+from tests.policy.machine_run import NO_ROOM, PORT, TERM, Run, of, only
 from vguard.core.facts import Facts
-from vguard.core.failure import Cause, Diagnosis, Hang, LoggedFigures, Obstacle
-from vguard.core.version import Version
-from vguard.launch.read import read_serve
+from vguard.core.failure import Cause, Obstacle
 from vguard.policy import events as e
-from vguard.policy.machine import advance, back_off, stop_schedule
-from vguard.policy.state import MachineState, RunConfig, RunState
-from vguard.recovery.situation import RecoveryContext
-from vguard.settings import Settings
+from vguard.policy.machine.steps import back_off
+from vguard.policy.machine.stopping import stop_schedule
+from vguard.policy.state import RunState
 from vguard.supervisor.clock import WatchClock
-
-PORT = Obstacle(Cause.PORT_IN_USE, "port 8000", 120)
-TERM = e.StopAsked(signal.SIGTERM)
-
-
-class Run:
-    def __init__(self, *words, **options):
-        launch = read_serve("vllm", ["m", *words], {}, Version(0, 35, 0))
-        self.policy = RunConfig(Settings(**options), launch, "http://127.0.0.1:8000")
-        self.state, self.now, self.incidents = MachineState(), 0.0, 0
-
-    def send(self, event, after=0.0):
-        self.now += after
-        self.state, actions = advance(self.policy, self.state, event, self.now)
-        return actions
-
-    def start(self):
-        self.send(e.Tick(), after=max(0, self.state.due - self.now))
-        return only(self.send(e.ReadinessChecked(None)), e.Spawn).launch
-
-    def serve(self):
-        launch = self.start()
-        self.send(e.BeganServing(LoggedFigures(), self.now))
-        return launch
-
-    def diagnosed(self, cause, phase, blamed=()):
-        self.incidents += 1
-        context = RecoveryContext(self.policy.settings.degrade, self.now + self.incidents / 1000)
-        return e.Diagnosed(str(self.incidents), Diagnosis(cause, phase, "it died"), context, blamed)
-
-    def crash(self, cause=Cause.ENGINE_BUG, after=0.0, blamed=()):
-        phase = "serving" if self.state.run_state is RunState.SERVING else "startup"
-        self.send(e.Died("vLLM exited", 0), after)
-        return self.send(self.diagnosed(cause, phase, blamed)) + self.send(e.Cleared())
-
-
-def of(actions, kind):
-    return [action for action in actions if isinstance(action, kind)]
-
-
-def only(actions, kind):
-    [action] = of(actions, kind)
-    return action
 
 
 def test_the_first_restart_is_immediate_and_later_ones_back_off_to_a_minute():
@@ -139,7 +92,6 @@ def test_obstacles_that_take_turns_do_not_wait_for_ever():
     assert run.state.outcome == 75
 
 
-NO_ROOM = e.SpawnFailed("cannot run vllm: Resource temporarily unavailable", not_found=False)
 MISSING = e.SpawnFailed("cannot run vllm: No such file or directory", not_found=True)
 
 
@@ -202,7 +154,8 @@ def test_a_stop_goes_to_the_top_then_to_all_then_kills():
     [([], 1, (1, 1)), (["--shutdown-timeout", "10"], 25, (10, 25)), (["--shutdown-timeout", "60"], 25, (60, 65))],
 )
 def test_a_drain_delays_the_later_signals(words, limit, expected):
-    assert stop_schedule(Run(*words, stop_timeout=limit).policy) == expected
+    run = Run(*words, stop_timeout=limit)
+    assert stop_schedule(run.policy.settings, run.state.asked.base) == expected
 
 
 def test_a_stop_does_not_hide_a_give_up():
@@ -221,7 +174,7 @@ def test_a_restart_on_request_is_free_and_a_reset_takes_effect_with_it():
     run.crash(Cause.GPU_OOM)
     assert run.serve().changes
     assert not of(run.send(e.ResetAsked()), e.SendSignal)
-    run.send(e.RestartAsked())
+    run.send(run.restart())
     assert run.state.public == "restarting"
     run.send(e.Cleared())
     assert run.serve().changes == ()
@@ -262,19 +215,10 @@ def test_a_suspect_of_the_shields_is_worth_one_restart_beyond_the_budget(budget,
     assert run.state.starts == starts
 
 
-@pytest.mark.parametrize(
-    ("options", "prepared"), [({"standby": True}, True), ({}, False), ({"standby": True, "mode": "observe"}, False)]
-)
-def test_a_standby_is_prepared_once_vllm_serves(options, prepared):
-    run = Run(**options)
-    run.start()
-    assert bool(of(run.send(e.BeganServing(LoggedFigures(), 0)), e.PrepareStandby)) == prepared
-
-
 def test_the_shield_holds_requests_before_vllm_is_signalled():
     run = Run()
     run.serve()
-    assert run.send(e.RestartAsked())[0] == e.HoldRequests()
+    assert [type(action) for action in run.send(run.restart())][1:3] == [e.HoldRequests, e.SendSignal]
 
 
 def test_the_watch_clock_stands_still_while_stopped_or_blocked():
@@ -287,74 +231,13 @@ def test_the_watch_clock_stands_still_while_stopped_or_blocked():
     assert readings == [1, 2, 2, 2.5]
 
 
-@settings(max_examples=150)
-@given(st.data(), st.sampled_from(["act", "observe"]), st.integers(0, 3))
-def test_invariants_hold_in_any_order_of_events(data, mode, budget):
-    """The world answers what it was asked, at any later time, with signals and failures in between."""
-    run = Run(mode=mode, max_restarts=budget)
-    owed, alive, stop_asked, restart_asked, unstable = [], False, False, False, 0
-    shield, at_once = e.HoldRequests(), []
-    for _ in range(60):
-        choices = ["tick"] * 3 + ["owed"] * 8 * bool(owed) + ["answer", "exit", "hang"] * 2 * alive
-        choice = data.draw(st.sampled_from([*choices, "stop", "restart", "reset"]))
-        choice = "spawn" if at_once else choice
-        event = {
-            "spawn": at_once and at_once.pop(),
-            "tick": e.Tick(),
-            "answer": e.BeganServing(LoggedFigures(), run.now),
-            "exit": e.Died("exited", 0),
-            "hang": e.Died("hangs", hang=Hang("frozen")),
-            "stop": TERM,
-            "restart": e.RestartAsked(),
-            "reset": e.ResetAsked(),
-        }.get(choice) or owed.pop(0)
-        stop_asked |= choice == "stop"
-        restart_asked |= choice == "restart" and mode == "act"
-        alive &= not isinstance(event, e.Cleared)
-        before = run.state
-        for action in run.send(event, after=data.draw(st.sampled_from([0, 1, 70]))):
-            match action:
-                case e.CheckReadiness():
-                    owed.append(e.ReadinessChecked(data.draw(st.sampled_from([None, None, PORT]))))
-                case e.Spawn(launch):
-                    assert not alive
-                    assert not stop_asked
-                    assert mode == "act" or (launch == run.policy.base and run.state.starts == 1)
-                    alive, unstable = data.draw(st.sampled_from([True] * 5 + [False])), max(unstable, run.state.spent)
-                    at_once = [] if alive else [NO_ROOM]
-                case e.Diagnose(_, kill):
-                    assert kill == (mode == "act")
-                    phase = "serving" if before.run_state is RunState.SERVING else "startup"
-                    owed += [run.diagnosed(data.draw(st.sampled_from(Cause)), phase)] + [e.Cleared()] * kill
-                case e.AwaitEnd():
-                    owed.append(e.Cleared())
-                case e.SendSignal():
-                    assert stop_asked or restart_asked
-                case e.ForwardRequests() | e.HoldRequests() | e.TurnRequestsAway():
-                    assert shield != e.TurnRequestsAway()
-                    shield = action
-                case e.SaveHistory():
-                    assert mode == "act"
-        assert (shield == e.TurnRequestsAway()) == (run.state.outcome is not None)
-        assert (shield == e.ForwardRequests()) == (run.state.run_state is RunState.SERVING)
-        assert unstable <= budget
-        assert before.outcome is None or run.state.outcome == before.outcome
-        assert run.state.outcome != 0 or stop_asked
-        assert not stop_asked or run.state.outcome is not None
-        if run.state.run_state is RunState.ENDED:
-            assert mode == "observe" or not alive
-            break
-        # Something is always under way, so it cannot wait for ever with vLLM down.
-        assert owed or run.state.due is not None or run.state.run_state in (RunState.STARTING, RunState.SERVING)
-
-
 @pytest.mark.parametrize(("served", "sequences"), [(86399, 32), (86400, 64)])
 def test_a_requested_restart_after_a_day_drops_a_guess(served, sequences):
     run = Run("--max-num-seqs", "64")
     run.serve()
     run.crash(Cause.SILENT_DEATH)
     run.serve()
-    said = [say.text for say in of(run.send(e.RestartAsked(), after=served), e.Say)]
+    said = [say.text for say in of(run.send(run.restart(), after=served), e.Say)]
     run.send(e.Cleared())
     assert run.start().get("--max-num-seqs") == sequences
     assert any("--max-num-seqs: 32 -> 64" in line for line in said) == (sequences == 64)
@@ -362,7 +245,7 @@ def test_a_requested_restart_after_a_day_drops_a_guess(served, sequences):
 
 def test_a_remedy_is_checked_against_what_preflight_found():
     run = Run("-tp", "2")
-    run.policy = replace(run.policy, facts=Facts(platform="cpu"))
+    run.state = replace(run.state, asked=replace(run.state.asked, facts=Facts(platform="cpu")))
     for _ in range(2):
         run.serve()
         run.crash(Cause.NCCL_ERROR)

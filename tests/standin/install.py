@@ -53,9 +53,9 @@ class StandIn:
     def release(self):
         (self.home / "released").touch()
 
-    def crash(self, ending):
+    def crash(self, ending, start=None):
         (self.home / "ending.json").write_text(json.dumps(ending))
-        os.kill(self.starts[-1]["pid"], signal.SIGUSR2)
+        os.kill((start or self.starts[-1])["pid"], signal.SIGUSR2)
 
     def records(self, name):
         path = self.home / name

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.policy.machine_run import Run
 from tests.report.values import SERVING
 from tests.support import console_lines
 from vguard.core.status import Load, WarningKind
 from vguard.launch.secrets import Scrubber
-from vguard.policy.state import MachineState
 from vguard.report.reporter import Reporter
 from vguard.report.webhook import webhook_body
 from vguard.supervisor.journal import Journal
@@ -34,7 +34,7 @@ class Outside(Reporter):
     def turn(self, **changes):
         status = replace(SERVING, vllm_pid=7, load=Load(1, 2), warnings=tuple(self.watch.seen.warnings.values()))
         with console_lines(self.lines):
-            self._journal.show(MachineState(), replace(status, **changes))
+            self._journal.show(Run().state, replace(status, **changes))
 
     @property
     def events(self):

@@ -33,7 +33,7 @@ def command(ctx: click.Context, words: tuple[str, ...]) -> None:
         click.echo(ctx.get_help())
         return
     launch, install = prepare_serve(settings, words, need_vllm=False)
-    facts = gather_facts(launch, install)
+    facts = gather_facts(launch, install, spare_gpus=settings.spare_gpus)
     scrub = Scrubber(launch)
     findings = [
         replace(finding, message=scrub(finding.message), remedy=scrub(finding.remedy))

@@ -19,7 +19,7 @@ from vguard.report.console import log_to
 from vguard.settings import OPTIONS
 
 # Each is a module of this package, imported only when it is asked for, so that `check` loads no part of the supervisor.
-COMMANDS = ("serve", "run", "check", "explain", "status", "incidents", "restart", "reset")
+COMMANDS = ("serve", "run", "check", "explain", "status", "incidents", "reload", "restart", "stop", "reset")
 
 
 class Commands(click.Group):

@@ -19,12 +19,12 @@ def command(settings: Settings) -> None:
     """Drop an instance's degraded settings, and lift its quarantine.
 
     For the instance's owner and root. A vLLM that serves is left alone: the next start has the user's own
-    settings, and `vguard restart` brings that about at once. The shield's quarantine ends now. The incidents are kept.
+    settings, and `vguard reload` brings that about at once. The shield's quarantine ends now. The incidents are kept.
     """
     instance = choose(settings, to_change=True)
     try:
         try:
-            log.info(control.order(instance.folder, "reset"))
+            log.info(control.order(instance.folder, control.Order("reset")).text)
         except control.NobodyListens:
             log.info(_reset_saved(instance))
     except control.ControlDeclined as declined:

@@ -1,34 +1,20 @@
 """`vguard restart`: have a running instance restart its vLLM."""
 
-import logging
-
 import click
 
-from vguard.cli.instances import NoInstance, choose
-from vguard.core.exits import NOT_SERVING, Refusal
+from vguard.cli.instances import pass_named_settings
+from vguard.cli.ordering import send_order
 from vguard.settings import Settings
-from vguard.store import control
-
-log = logging.getLogger(__name__)
+from vguard.store.control import Order
 
 
 @click.command("restart")
-@click.pass_obj
-def command(settings: Settings) -> None:
-    """Restart an instance's vLLM. Without --shield, requests in flight are cut.
+@click.option("--wait", is_flag=True, help="Show its progress, and wait for the result, as `reload` does.")
+@pass_named_settings
+def command(settings: Settings, wait: bool) -> None:
+    """Check the launch again, then drain and restart vLLM.
 
-    For the instance's owner and root. It returns at once; `vguard status` shows when vLLM serves again.
+    For the instance's owner and root. If the check fails, the exit status is 78 and nothing is touched.
+    Otherwise it returns at once; `vguard status` shows when vLLM serves again.
     """
-    try:
-        instance = choose(settings, to_change=True)
-    except NoInstance as nothing:
-        raise Refusal(str(nothing), NOT_SERVING) from None
-    name = instance.summary.name
-    try:
-        log.info(control.order(instance.folder, "restart"))
-    except control.NobodyListens:
-        if instance.running:
-            raise Refusal(f"{name} cannot be reached: it runs on another host, or has only just started") from None
-        raise Refusal(f"{name} is not running ({instance.folder}); start it with `vguard serve`", NOT_SERVING) from None
-    except control.ControlDeclined as declined:
-        raise Refusal(f"{name} was not restarted: {declined}") from None
+    send_order(settings, Order("restart", waits=wait), "restarted")

@@ -8,6 +8,7 @@ from vguard.cli.options import invocation
 from vguard.cli.passthrough import become
 from vguard.cli.prepare import original_environment, prepare_command
 from vguard.engine.process.signals import take_signals
+from vguard.launch.command import locate
 from vguard.settings import Settings
 
 
@@ -23,4 +24,6 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
     # Imported last: it takes about 0.3 s, which --mode off is spared, and in which a signal must not be lost.
     from vguard.supervisor.startup import supervise
 
-    supervise(settings, lambda: prepare_command(settings, words, invocation("run", "--")))
+    own_words, found = invocation("run", "--"), locate(words)
+    program = words[: found.arguments] if found else words
+    supervise(settings, lambda new: prepare_command(settings, words if new is None else (*program, *new), own_words))

@@ -1,6 +1,7 @@
 """`vguard serve`."""
 
 import gc
+from functools import partial
 
 import click
 
@@ -23,4 +24,5 @@ def command(settings: Settings, words: tuple[str, ...]) -> None:
     # Imported last: it takes about 0.3 s, which --mode off is spared, and in which a signal must not be lost.
     from vguard.supervisor.startup import supervise
 
-    supervise(settings, lambda: prepare_serve(settings, words, need_vllm=True, invocation=invocation("serve")))
+    read = partial(prepare_serve, settings, need_vllm=True, invocation=invocation("serve"))
+    supervise(settings, lambda arguments: read(words if arguments is None else arguments))

@@ -62,6 +62,7 @@ def status_document(status: Status) -> Document:
             "model": status.model,
             "load": status.load,
             "warnings": status.warnings,
+            "next_start": status.next_start,
             "hangs_unseen": status.hangs_unseen,
             "shield": status.shield,
             "resumes": status.resumes,

@@ -74,6 +74,13 @@ class VllmSupport:
 
 
 @dataclass(frozen=True)
+class SpareFacts:
+    ids: tuple[str, ...]  # as --spare-gpus names them
+    gpus: tuple[Gpu, ...] | None = None  # as far as the first id that names none
+    obstacle: Obstacle | None = None
+
+
+@dataclass(frozen=True)
 class Facts:
     model: ModelFacts | None = None
     model_unknown: str = "it was not looked for"  # why `model` is None
@@ -94,6 +101,7 @@ class Facts:
     socket_blocked: str | None = None  # why no socket can ever be made at the `--uds` path
     missing_files: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by the flag that names them
     support: VllmSupport = VllmSupport()
+    spare: SpareFacts | None = None  # None without --spare-gpus
 
     @property
     def gpu_count(self) -> int | None:

@@ -73,6 +73,18 @@ class Load:
     prompt_tokens_per_second: float | None = None
 
 
+NextKind = Literal["standby", "spare"]
+
+
+@dataclass(frozen=True)
+class NextStart:
+    """The start that is kept prepared for a failure."""
+
+    kind: NextKind
+    state: Literal["waiting", "preparing", "ready", "impossible"]
+    reason: str = ""  # why it waits, or cannot be had; never quotes the log
+
+
 @dataclass(frozen=True)
 class Status:
     name: str
@@ -95,6 +107,7 @@ class Status:
     model: str | None = None
     load: Load | None = None  # None unless vLLM serves and its metrics are fresh
     warnings: tuple[ActiveWarning, ...] = ()  # of the start that serves, oldest first
+    next_start: NextStart | None = None  # None without --standby and --spare-gpus
     hangs_unseen: str | None = None  # why hangs cannot be seen for this launch
     shield: Mapping[str, int] | None = None  # counts of what the shield did, by `shield.config.COUNTS`
     resumes: Literal["all", "plain_text"] | None = None  # which streams the shield resumes, once vLLM has served

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import psutil
 
 from vguard.aio import in_thread
 from vguard.core.launch import Launch
+from vguard.core.text import size
 from vguard.engine.hooks import HookLink
 from vguard.engine.output.live_log import LiveLog
 from vguard.engine.output.outlet import Outlets
@@ -24,6 +26,8 @@ from vguard.releases.long_work import logged_calls
 
 if TYPE_CHECKING:
     import httpx
+
+log = logging.getLogger(__name__)
 
 QUIET = 0.05  # without output for this long, a dying vLLM has said all that it will
 LONGEST_LAST_WORDS = 1.0
@@ -45,12 +49,20 @@ class Engine:
         pump.start(self.log)
 
     @classmethod
-    async def start(cls, launch: Launch, outlets: Outlets, hooks: HookLink | None = None) -> "Engine":
+    async def start(
+        cls,
+        launch: Launch,
+        outlets: Outlets,
+        hooks: HookLink | None = None,
+        *,
+        taken_address: str | int | None = None,
+        holds_output: bool = False,
+    ) -> "Engine":
         """Raises OSError if the command cannot be run, and RuntimeError if the host has no room for a thread."""
-        tree, pump = ProcessTree(), OutputPump(outlets)
+        tree, pump = ProcessTree(), OutputPump(outlets, holds=holds_output)
         hooks = hooks or HookLink()
         try:
-            hooked = await hooks.open(launch)
+            hooked = await hooks.open(launch, taken_address)
             await tree.start(command_line(hooked), environment(hooked), pump.inlets)
         except OSError:
             hooks.close()
@@ -63,6 +75,10 @@ class Engine:
     @property
     def pid(self) -> int:
         return self.tree.pid
+
+    def release_output(self) -> None:
+        if dropped := self._pump.release():
+            log.warning(f"{size(dropped)} of what this vLLM wrote while it waited was not kept")
 
     @property
     def ended(self) -> list[tuple[int, int]]:

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import socket
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ PARK, RESUME = "park", "resume"
 FOLDER = Path(vguard.__file__).with_name("hooks")
 ANSWER_TIMEOUT = 5.0
 _LONGEST_LINE = 2**22
+_RELEASE = {"release": True}
 
 Imports = Mapping[str, Sequence[str]]  # the modules of each kind of process
 
@@ -43,19 +45,23 @@ def loading_changes(launch: Launch) -> list[Change]:
 
 @dataclass(eq=False)
 class _HookedProcess:
-    kind: str  # its name in `multiprocessing`, without numbers
+    kind: str  # "worker", or else its name in `multiprocessing` without numbers
     writer: asyncio.StreamWriter
-    is_worker: bool = False
-    answers: "asyncio.Queue[Any]" = field(default_factory=asyncio.Queue)
+    awaited: "deque[asyncio.Future[Any]]" = field(default_factory=deque)  # it answers each order, in turn
 
-    def send(self, order: dict[str, Any]) -> None:
+    @property
+    def is_worker(self) -> bool:
+        return self.kind == "worker"
+
+    def ask(self, order: dict[str, Any]) -> "asyncio.Future[Any]":
+        """The answer is None if the process ends first."""
+        self.awaited.append(asyncio.get_running_loop().create_future())
         self.writer.write(json.dumps(order).encode() + b"\n")
+        return self.awaited[-1]
 
-    async def ask(self, order: dict[str, Any]) -> Any:
-        """None if the process ends first."""
-        self.answers = asyncio.Queue()
-        self.send(order)
-        return await self.answers.get()
+    def answered(self, answer: Any) -> None:
+        if self.awaited and not (future := self.awaited.popleft()).done():
+            future.set_result(answer)
 
 
 class HookLink:
@@ -100,14 +106,20 @@ class HookLink:
         return self.unfit(name)
 
     @property
+    def process_count(self) -> int:
+        return len(self._processes)
+
+    @property
     def is_parked(self) -> bool:
         return sum(process.is_worker for process in self._processes) == self._workers
 
     async def list_imports(self) -> Imports:
         """What the processes have imported since they loaded the hooks, as far as they answer in time."""
         kinds = {process.kind: process for process in reversed(self._processes)}
-        answers = await _ask_each(list(kinds.values()), {"list_imports": True})
-        return {kind: answer for kind, answer in zip(kinds, answers, strict=True) if answer}
+        asked = {kind: process.ask({"list_imports": True}) for kind, process in kinds.items()}
+        if asked:
+            await asyncio.wait(asked.values(), timeout=ANSWER_TIMEOUT)
+        return {kind: answer.result() or () for kind, answer in asked.items() if answer.done()}
 
     async def import_ahead(self, imports: Imports) -> bool:
         """Of a parked start. Returns whether one of its processes has a CUDA context afterwards."""
@@ -117,10 +129,8 @@ class HookLink:
     async def release(self) -> None:
         """The workers go last, so that the API server has bound its address before it has an engine."""
         self._is_released = True
-        workers = [process for process in self._processes if process.is_worker]
-        await _ask_each([process for process in self._processes if not process.is_worker], {"release": True})
-        for process in workers:
-            process.send({"release": True})
+        for are_workers in (False, True):
+            await asyncio.gather(*(each.ask(_RELEASE) for each in self._processes if each.is_worker == are_workers))
 
     async def _follow(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connection: socket.socket = writer.get_extra_info("socket")
@@ -131,24 +141,18 @@ class HookLink:
             self._processes.append(process)
             try:
                 if self._is_released:
-                    process.send({"release": True})
+                    process.ask(_RELEASE)
                 while line := await reader.readline():
                     self._note(process, json.loads(line))
             finally:
                 self._processes.remove(process)
-                process.answers.put_nowait(None)
+                while process.awaited:
+                    process.answered(None)
 
     def _note(self, process: _HookedProcess, report: dict[str, Any]) -> None:
         for name, why in report.get("installed", {}).items():
             self._installed[name] = self._installed.get(name) or why
         if "workers" in report:
-            process.is_worker, self._workers = True, report["workers"]
+            process.kind, self._workers = "worker", report["workers"]
         if "answer" in report:
-            process.answers.put_nowait(report["answer"])
-
-
-async def _ask_each(processes: Sequence[_HookedProcess], order: dict[str, Any]) -> list[Any]:
-    """None for each that has not answered in time."""
-    asked = (asyncio.wait_for(process.ask(order), ANSWER_TIMEOUT) for process in processes)
-    answers = await asyncio.gather(*asked, return_exceptions=True)
-    return [None if isinstance(answer, BaseException) else answer for answer in answers]
+            process.answered(report["answer"])

@@ -4,15 +4,17 @@ import resource
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vguard.checkpoint.files import read_model
-from vguard.core.facts import Facts
+from vguard.core.facts import Facts, SpareFacts
 from vguard.core.launch import Launch
 from vguard.host import memory, obstacles
 from vguard.host.files import missing_files
 from vguard.host.gpu.nvml import read_gpus
 from vguard.host.gpu.selection import GpusUnknown, used_gpus
+from vguard.launch.edit import on_gpus
 from vguard.launch.endpoint import endpoint
 from vguard.launch.install import Install
 from vguard.launch.support import platform, read_support
@@ -21,11 +23,13 @@ Fields = dict[str, Any]  # the fields of `Facts` that a probe found
 Probe = Callable[[Launch, Install], Fields]
 
 
-def gather_facts(launch: Launch, install: Install, timeout: float = 5.0) -> Facts:
+def gather_facts(launch: Launch, install: Install, timeout: float = 5.0, spare_gpus: tuple[str, ...] = ()) -> Facts:
     # Each probe, with the field that says why its facts are absent.
     probes: dict[Probe, str | None] = {_gpus: "gpus_unknown", _model: "model_unknown", _limits: None}
     if not launch.opaque:
         probes |= {_address: None, _paths: None}
+    if spare_gpus:
+        probes[partial(_spare, spare_gpus)] = None
     results: dict[Probe, Fields] = {}
 
     def run(probe: Probe) -> None:
@@ -45,7 +49,7 @@ def gather_facts(launch: Launch, install: Install, timeout: float = 5.0) -> Fact
     for thread in threads:
         if thread.is_alive():
             thread.join(max(0.0, deadline - time.monotonic()))
-    fields: Fields = {}
+    fields: Fields = {"spare": SpareFacts(spare_gpus) if spare_gpus else None}
     for probe, reason in probes.items():
         fields |= results.get(probe, _absent(reason, f"no answer came within {timeout:g} s"))
     return Facts(**fields)
@@ -65,6 +69,11 @@ def _gpus(launch: Launch, install: Install) -> Fields:
         return {"gpus_unknown": str(reason)}
     used = used_gpus(launch, visible)
     return {"gpus": visible, "used_gpus": used, "gpu_obstacle": obstacles.gpu_obstacle(launch, used)}
+
+
+def _spare(ids: tuple[str, ...], launch: Launch, install: Install) -> Fields:
+    found = _gpus(on_gpus(launch, ids), install)
+    return {"spare": SpareFacts(ids, found.get("gpus"), found.get("gpu_obstacle"))}
 
 
 def _model(launch: Launch, install: Install) -> Fields:

@@ -4,6 +4,8 @@ A change is appended, since the last repeat wins. The user's words are touched o
 to take a flag away, and for dotted keys, which vLLM would put after ours.
 """
 
+from collections.abc import Sequence
+
 from vguard.core.launch import Change, Launch, Value
 from vguard.core.version import Version
 from vguard.launch.args.parse import ParsedArguments, parse
@@ -23,6 +25,14 @@ def environment(launch: Launch) -> dict[str, str]:
         else:
             env[name] = text
     return env
+
+
+def on_gpus(launch: Launch, ids: Sequence[str]) -> Launch:
+    why = "the spare has these GPUs"
+    changes = [Change("CUDA_VISIBLE_DEVICES", launch.get("CUDA_VISIBLE_DEVICES"), ",".join(ids), why)]
+    if launch.get("--device-ids"):
+        changes.append(Change("--device-ids", launch.get("--device-ids"), None, why))
+    return launch.with_changes(changes)
 
 
 def changed_variables(launch: Launch) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Finds vLLM and its version by looking at files. Running it would take ten seconds and a GPU context."""
 
+import contextlib
 import glob
 import os
 import re
@@ -206,3 +207,14 @@ def _vllm_version(folders: Sequence[Path]) -> str | None:
 def _metadata_version(folder: Path) -> str | None:
     stated = re.search(r"^Version: *(\S+)", _head(folder / "METADATA") or _head(folder / "PKG-INFO"), re.M)
     return stated[1] if stated else None
+
+
+def package_stamp(install: Install) -> list[tuple[str, int]]:
+    """Changes when any package of the environment is installed, removed or replaced, or vLLM's own files are."""
+    stamps = []
+    for folder in install.site_dirs:
+        names = [name for name in _names(folder) if name.endswith((".dist-info", ".egg-info", ".pth"))]
+        for path in (folder / name for name in (*names, "vllm/__init__.py", "vllm/_version.py")):
+            with contextlib.suppress(OSError):
+                stamps.append((str(path), path.stat().st_mtime_ns))
+    return stamps

@@ -28,8 +28,13 @@ class Scrubber:
     """Call it on text before that is written anywhere, and before it is cut short or turned into JSON."""
 
     def __init__(self, launch: Launch | None, extra: Iterable[str] = ()) -> None:
-        given = {*(secrets_of(launch) if launch else ()), *(part for text in extra for part in with_parts(text))}
-        secrets = {form for secret in given for form in (secret, secret.strip(), unquote(secret))}
+        self._given = {part for text in extra for part in with_parts(text)}
+        self.learn(launch)
+
+    def learn(self, launch: Launch | None) -> None:
+        """From now on, this launch's secrets are masked too."""
+        self._given.update(secrets_of(launch) if launch else ())
+        secrets = {form for secret in self._given for form in (secret, secret.strip(), unquote(secret))}
         secrets = {secret for secret in secrets if len(secret.strip()) >= _SHORTEST and not is_placeholder(secret)}
         self._long = [secret for secret in secrets if len(secret) >= _DISTINCTIVE]
         secrets |= {base64.b64encode(secret.encode(errors="replace")).decode().rstrip("=") for secret in self._long}

@@ -1,11 +1,15 @@
 """What the state machine is told, and what it asks for in return."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from vguard.core.failure import Diagnosis, Hang, LoggedFigures, Obstacle
 from vguard.core.history import History
 from vguard.core.launch import Change, Launch
 from vguard.recovery.situation import RecoveryContext
+
+if TYPE_CHECKING:
+    from vguard.policy.state import Reload, Start
 
 # Events
 
@@ -57,7 +61,6 @@ class Diagnosed:
     diagnosis: Diagnosis
     context: RecoveryContext
     blamed: tuple[str, ...] = ()  # the incidents, this one among them, that one request is now known to have caused
-    from_standby: bool = False
     has_suspect: bool = False  # for the first time, the shield had one request alone in the engine
 
 
@@ -70,12 +73,15 @@ class Cleared:
 
 @dataclass(frozen=True)
 class StopAsked:
-    signal: int
+    signal: int | None  # None for `vguard stop`
 
 
 @dataclass(frozen=True)
-class RestartAsked:
-    pass
+class ReloadAsked:
+    """A reload or restart has passed preflight."""
+
+    reload: "Reload"
+    is_unchanged: bool = False  # nor have vLLM's packages or the model's files changed since the next start began
 
 
 @dataclass(frozen=True)
@@ -83,18 +89,52 @@ class ResetAsked:
     pass
 
 
+@dataclass(frozen=True)
+class Doubted:
+    """The engine is probably stuck. With no reason, it has turned out not to be."""
+
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Drained:
+    """The answer to `AwaitDrain`."""
+
+
+@dataclass(frozen=True)
+class RoomChecked:
+    """The answer to `CheckRoom`."""
+
+    start: "Start"
+    obstacle: str | None = None
+    is_lasting: bool = False  # it will not pass while this launch runs
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A start is parked, or as a spare has answered a request."""
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A prepared start lives, but must go."""
+
+    reason: str
+    is_lasting: bool = False  # another would fare no better
+
+
+StartEvent = BeganServing | Restored | Died | Diagnosed | Cleared | Doubted | Drained | Prepared | Unusable
+
+
+@dataclass(frozen=True)
+class OfOther:
+    """An event of the start beside the current one."""
+
+    event: StartEvent
+
+
 Event = (
-    Tick
-    | ReadinessChecked
-    | SpawnFailed
-    | BeganServing
-    | Restored
-    | Died
-    | Diagnosed
-    | Cleared
-    | StopAsked
-    | RestartAsked
-    | ResetAsked
+    Tick | ReadinessChecked | SpawnFailed | StartEvent | OfOther | RoomChecked | StopAsked | ReloadAsked | ResetAsked
 )
 
 
@@ -109,14 +149,56 @@ class Say:
 
 @dataclass(frozen=True)
 class CheckReadiness:
-    """Find out whether anything stands in the way of this launch."""
+    """Find out whether anything stands in the way of this start."""
 
-    launch: Launch
+    start: "Start"
 
 
 @dataclass(frozen=True)
 class Spawn:
-    launch: Launch
+    start: "Start"
+
+
+@dataclass(frozen=True)
+class CheckRoom:
+    """Find out whether this start can be prepared beside the one that serves."""
+
+    start: "Start"
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Spawn the other start. If that fails, `Unusable` and `Cleared` follow."""
+
+    start: "Start"
+
+
+@dataclass(frozen=True)
+class Swap:
+    """The other start becomes the current one, and the reverse. A parked start is released."""
+
+
+@dataclass(frozen=True)
+class EndOther:
+    """Stop the other start, and kill it after this long. `Cleared` follows."""
+
+    timeout: float
+
+
+@dataclass(frozen=True)
+class AwaitDrain:
+    """Wait for the shield's requests in flight, to be answered with `Drained`."""
+
+    of_other: bool = False
+
+
+@dataclass(frozen=True)
+class ReloadEnded:
+    """The answer to whoever asked for that reload."""
+
+    number: int
+    status: int
+    text: str
 
 
 @dataclass(frozen=True)
@@ -125,6 +207,7 @@ class Diagnose:
 
     death: Died
     kill: bool
+    of_other: bool = False
 
 
 @dataclass(frozen=True)
@@ -136,6 +219,8 @@ class SendSignal:
 @dataclass(frozen=True)
 class AwaitEnd:
     """Wait for a tree that was asked to stop, to be answered with `Cleared`."""
+
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -152,11 +237,20 @@ class RecordIncident:
     action: str
     steps: tuple[Change, ...]
     launch: Launch  # the next one
+    is_covered: bool = False  # another start serves, so there is no outage
+    restarts: bool = True  # the next restart is put down to this cause
 
 
 @dataclass(frozen=True)
 class ForwardRequests:
     """The shield, if there is one, passes requests on to the start that now serves."""
+
+    keeps_former: bool = False  # the other start has had them until now
+
+
+@dataclass(frozen=True)
+class HoldNewRequests:
+    """The shield keeps new requests waiting for the next start, and lets those in flight finish."""
 
 
 @dataclass(frozen=True)
@@ -169,11 +263,6 @@ class TurnRequestsAway:
     """No start will follow, so the shield turns requests away."""
 
 
-@dataclass(frozen=True)
-class PrepareStandby:
-    """Get the next start ready, now that this one serves."""
-
-
-ShieldAction = ForwardRequests | HoldRequests | TurnRequestsAway
-ProcessAction = CheckReadiness | Spawn | PrepareStandby | Diagnose | SendSignal | AwaitEnd
-Action = Say | SaveHistory | RecordIncident | ProcessAction | ShieldAction
+ShieldAction = ForwardRequests | HoldRequests | HoldNewRequests | AwaitDrain | TurnRequestsAway
+ProcessAction = CheckReadiness | Spawn | CheckRoom | Prepare | Swap | EndOther | Diagnose | SendSignal | AwaitEnd
+Action = Say | SaveHistory | RecordIncident | ReloadEnded | ProcessAction | ShieldAction

@@ -6,7 +6,19 @@ from vguard.core.facts import Facts
 from vguard.core.finding import Finding, Severity
 from vguard.core.launch import Launch
 from vguard.preflight.rule import Rule, hedged
-from vguard.preflight.rules import arguments, batches, conflicts, host, memory, model, parallel, ray, shm, variables
+from vguard.preflight.rules import (
+    arguments,
+    batches,
+    conflicts,
+    host,
+    memory,
+    model,
+    parallel,
+    ray,
+    shm,
+    spare,
+    variables,
+)
 from vguard.releases.known import is_known, treated_as
 
 RULES = (
@@ -35,6 +47,7 @@ RULES = (
     ray.ray_missing,
     ray.ray_cluster,
     shm.shm_size,
+    spare.spare_gpus,
     host.gpu_busy,
     host.port_in_use,
     host.socket_file,

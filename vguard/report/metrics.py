@@ -56,6 +56,10 @@ def _instance(status: Status) -> Iterator[Metric]:
         "vguard_hangs_unseen", "1 if vguard cannot notice a hang of this launch.", status.hangs_unseen is not None
     )
 
+    if status.next_start and status.next_start.state != "impossible":
+        is_ready = status.next_start.state == "ready"
+        yield GaugeMetricFamily("vguard_next_start_ready", "1 while the standby or spare can take over.", is_ready)
+
     warning = GaugeMetricFamily("vguard_warning", "1 while there is a warning of this kind.", labels=["kind"])
     for kind in WarningKind:
         warning.add_metric([kind.value], any(one.kind is kind for one in status.warnings))

@@ -55,6 +55,7 @@ class ServerTraits:
     null_is_unlimited: bool = False  # `"max_tokens": null` at /v1/completions
     default_max_tokens: int | None = None
     max_tokens_cap: int | None = None
+    model: str = ""  # a digest: equal for two starts that have the same model
     resume_key: str | None = field(default=None, repr=False)  # opens the resume hook; None if that is not in force
 
 

@@ -1,20 +1,15 @@
 """The shield as the supervisor sees it. Without --shield, or where it cannot work, every method does nothing."""
 
-import asyncio
-import contextlib
 import logging
 import os
 import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal
+from functools import cached_property
+from typing import Literal
 
 import psutil
 
-from vguard.aio import in_thread
-from vguard.checkpoint.json_file import DamagedFile, read_json
-from vguard.checkpoint.location import ModelUnknown, locate, model_name
 from vguard.core.failure import Cause, Diagnosis, Hint
 from vguard.core.launch import Launch
 from vguard.core.status import Quarantined
@@ -22,9 +17,10 @@ from vguard.host.memory import memory_limit
 from vguard.launch.endpoint import endpoint
 from vguard.settings import Settings
 from vguard.shield import placement
-from vguard.shield.config import Blame, EngineCrash
+from vguard.shield.config import Blame, EngineCrash, ProxyConfig
 from vguard.shield.link import ProxyLink, ShieldUnavailable
 from vguard.shield.proxy.process import remove
+from vguard.shield.route import Placed, Route
 from vguard.shield.sockets import PrivateAddress, listen
 
 log = logging.getLogger(__name__)
@@ -48,6 +44,7 @@ _NOT_FROM_REQUESTS = (
     Cause.DISK_FULL,
     Cause.CORRUPT_OUTPUT,  # it is found some time after it began, so the requests then in flight are no suspects
 )
+_FIXED_TLS = ("--ssl-ca-certs", "--ssl-cert-reqs", "--ssl-ciphers")
 
 
 def crash_for_requests(diagnosis: Diagnosis, incident_id: str) -> EngineCrash | None:
@@ -66,10 +63,8 @@ class ShieldHandle:
         self._epoch_offset = time.time() - time.monotonic()
         self._untried = settings.shield
         self._shield: ProxyLink | None = None
-        self._private: PrivateAddress | None = None
+        self._private: list[PrivateAddress] = []  # one for each of two starts
         self._leftovers: tuple[str, ...] = ()
-        self._launch: Launch | None = None
-        self._opening: asyncio.Task[None] | None = None
         self._last_counts: Mapping[str, int] | None = None
         self.resumes: Literal["all", "plain_text"] | None = None
         self.why_no_resume_hook: str | None = None
@@ -101,78 +96,98 @@ class ShieldHandle:
             self._shield.lift_bans()
         return had_any
 
-    async def place(self, launch: Launch) -> Launch:
-        """Before each start: `launch` as it is to be run."""
-        self._launch, first, self._untried = launch, self._untried, False
+    async def place(self, launch: Launch, beside: Placed | None) -> Placed:
+        """Before each start: where it is to listen. `beside` is the start that exists already."""
+        first, self._untried = self._untried, False
         try:
             if first:
                 await self._start(launch)
-            if self._shield is None or self._private is None:
-                return launch
-            if self._shield.failed:
+            if self._shield is None:
+                return Placed(launch, launch)
+            if self._shield.failed and beside is None:
                 raise ShieldUnavailable("it kept failing")
-            self._private.clear()
+            private = next(each for each in self._private if not beside or each.address != beside.address)
+            private.clear()
         except Exception as error:  # whatever it is, vLLM must start
+            if beside:  # which is reached through the shield
+                raise
             log.warning(f"running without the shield: {error}")
             await self.close()
-            return launch
-        changes = placement.moves(launch, self._private.address)
+            return Placed(launch, launch)
+        changes = placement.moves(launch, private.address)
         if first:
             for change in changes:
                 log.warning(f"shield: {change}")
-        return launch.with_changes(changes)
+        return Placed(launch.with_changes(changes), launch, private.address)
 
     async def _start(self, launch: Launch) -> None:
         public = endpoint(launch)
         if reason := placement.why_not(launch, public, self._settings.mode):
             raise ShieldUnavailable(reason)
-        self._private = PrivateAddress(as_file=placement.takes_socket_file(launch))
-        self._leftovers = self._private.leftovers
-        if isinstance(self._private.address, int) and (public.uds or launch.integer("--ssl-cert-reqs")):
+        for _ in range(2):
+            self._private.append(PrivateAddress(as_file=placement.takes_socket_file(launch)))
+            self._leftovers += self._private[-1].leftovers
+        is_port = any(isinstance(each.address, int) for each in self._private)
+        if is_port and (public.uds or launch.integer("--ssl-cert-reqs")):
             raise ShieldUnavailable(
                 "vLLM would need a loopback port, where any local user could get past your access control"
             )
         listener = listen(public)
         if public.uds:
             self._leftovers += (os.path.abspath(public.uds),)
-        memory = min(psutil.virtual_memory().total, memory_limit() or sys.maxsize)
-        config = placement.config_for(launch, public, self._leftovers, memory)
-        self._shield = ProxyLink(listener, config, self._private.address)
+        self._shield = ProxyLink(listener, self._config_for(launch), self._private[0].address)
         await self._shield.start()
 
-    def forward_requests(self, why_no_resume_hook: str | None, resume_key: str) -> None:
-        if self._shield and self._launch:
-            self._stop_opening()
-            if why_no_resume_hook not in (None, self.why_no_resume_hook) and not self._settings.no_hooks:
-                log.warning(f"the shield resumes only streams of plain text: {why_no_resume_hook}")
-            self.resumes, self.why_no_resume_hook = "plain_text" if why_no_resume_hook else "all", why_no_resume_hook
-            key = None if why_no_resume_hook else resume_key
-            self._opening = asyncio.create_task(self._open(self._shield, self._launch, key))
+    @cached_property
+    def _memory(self) -> int:
+        return min(psutil.virtual_memory().total, memory_limit() or sys.maxsize)
 
-    async def _open(self, shield: ProxyLink, launch: Launch, resume_key: str | None) -> None:
-        defaults: Mapping[str, Any] = {}
-        # Read only now, when the model is sure to be downloaded. If that fails, requests must still pass.
-        with contextlib.suppress(Exception):
-            defaults = await asyncio.wait_for(in_thread(lambda: _generation_config(launch)), 2)
-        if self._opening is asyncio.current_task():
-            shield.up(placement.traits_of(launch, defaults, resume_key))
+    def _config_for(self, launch: Launch) -> ProxyConfig:
+        return placement.config_for(launch, endpoint(launch), self._leftovers, self._memory)
 
-    def _stop_opening(self) -> None:
-        if self._opening:
-            self._opening.cancel()
-            self._opening = None
+    def why_not_reload(self, old: Launch, new: Launch) -> str | None:
+        if self._shield is None:
+            return None
+        if reason := placement.why_not(new, endpoint(new), self._settings.mode):
+            return reason
+        if isinstance(self._private[0].address, str) and not placement.takes_socket_file(new):
+            return "this vLLM cannot listen on a socket file"
+        changed = [flag for flag in _FIXED_TLS if old.get(flag) != new.get(flag)]
+        return f"it cannot change {', '.join(changed)} while it runs" if changed else None
+
+    def forward_requests(self, route: Route | None, *, keeps_former: bool) -> None:
+        if self._shield and route:
+            why = route.why_no_resume_hook
+            if why not in (None, self.why_no_resume_hook) and not self._settings.no_hooks:
+                log.warning(f"the shield resumes only streams of plain text: {why}")
+            self.resumes, self.why_no_resume_hook = "plain_text" if why else "all", why
+            self._shield.reconfigure(self._config_for(route.public))
+            self._shield.up(route.traits, route.address, keeps_former=keeps_former)
 
     def hold_requests(self) -> None:
-        self._stop_opening()
         if self._shield:
             self._shield.down()
 
+    def hold_new_requests(self) -> None:
+        if self._shield:
+            self._shield.drain()
+
+    async def until_drained(self, *, former: bool) -> None:
+        if self._shield:
+            await self._shield.until_drained(former=former)
+
+    def former_down(self, *, crashed: bool) -> None:
+        if self._shield:
+            self._shield.former_down(crashed=crashed)
+
     async def crashed(self, diagnosis: Diagnosis, incident_id: str) -> Blame | None:
         """What the crash has shown about a request, if anything."""
-        self.hold_requests()
-        crash = crash_for_requests(diagnosis, incident_id)
-        blame = await self._shield.crashed(crash) if self._shield and crash else None
-        if blame:
+        if self._shield is None:
+            return None
+        if (crash := crash_for_requests(diagnosis, incident_id)) is None:
+            self._shield.blame_no_request()
+            return None
+        if blame := await self._shield.crashed(crash):
             log.warning(f"shield: {blame.detail}")
         return blame
 
@@ -182,21 +197,11 @@ class ShieldHandle:
             self._shield.stopping()
 
     async def close(self) -> None:
-        self._stop_opening()
         if self._shield:
             await self._shield.close()
             self._last_counts = self._shield.counts if self._shield.has_run else None
-        if self._private:
-            self._private.close()
+        for private in self._private:
+            private.close()
         remove(self._leftovers)
-        self._shield, self._private, self._leftovers = None, None, ()
+        self._shield, self._private, self._leftovers = None, [], ()
         self.resumes = self.why_no_resume_hook = None
-
-
-def _generation_config(launch: Launch) -> Mapping[str, Any]:
-    source = launch.text("--generation-config") or "auto"
-    try:
-        folder = Path(source) if source != "auto" else locate(launch, model_name(launch)).folder
-        return (folder and source != "vllm" and read_json(folder / "generation_config.json")) or {}
-    except (ModelUnknown, DamagedFile):
-        return {}

@@ -1,7 +1,7 @@
-"""The socket behind `vguard restart` and `vguard reset`, for the instance's owner and root alone.
+"""The socket behind `vguard reload`, `restart`, `stop` and `reset`, for the instance's owner and root alone.
 
-A client sends one word and a newline, and gets one JSON object. `status` is answered too, for when the
-status file cannot be written.
+A client sends one line: a word, then perhaps a space and a JSON object. It gets JSON objects, one on each line: any
+number with `progress`, then the answer. `status` is answered too, for when the status file cannot be written.
 """
 
 import asyncio
@@ -11,9 +11,10 @@ import json
 import math
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from vguard.aio import in_thread
 from vguard.core.documents import Document
@@ -23,12 +24,28 @@ from vguard.store import paths
 if TYPE_CHECKING:
     from vguard.store.instance import InstanceStore
 
-Order = Literal["restart", "reset"]
-Handler = Callable[[Order], str]
+VERBS = ("reload", "restart", "stop", "reset")
 
 _TIMEOUT = 10.0
-_LARGEST_ANSWER = 2**20
+_CHECK_TIMEOUT = 40.0  # for the preflight of a restart
+_LONGEST_LINE = 2**20
 _RECHECK = 2.0
+
+
+@dataclass(frozen=True)
+class Order:
+    verb: str
+    words: tuple[str, ...] | None = field(default=None, repr=False)  # vLLM's new arguments
+    waits: bool = False
+
+
+@dataclass(frozen=True)
+class OrderResult:
+    text: str
+    status: int = 0  # for the command to exit with
+
+
+Handler = Callable[[Order, Callable[[str], None]], Awaitable[OrderResult]]  # it is also given where progress goes
 
 
 class NobodyListens(Exception):
@@ -39,15 +56,24 @@ class ControlDeclined(Exception):
     """A vguard is there, and the request did not go through."""
 
 
+class EndedMeanwhile(ControlDeclined):
+    """It took the order, and was gone before it answered."""
+
+
 async def serve_control(store: "InstanceStore", handler: Handler) -> None:
-    """Runs until cancelled. `handler` runs on the loop, and returns a line for the person who asked."""
+    """Runs until cancelled. An order is carried out to its end, also if its client leaves."""
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def send(reply: Document) -> None:
+            if not writer.is_closing() and writer.transport.get_write_buffer_size() < _LONGEST_LINE:
+                writer.write(json.dumps(reply).encode() + b"\n")
+
         try:
-            word = await asyncio.wait_for(reader.readline(), _TIMEOUT)
-            reply = _reply(word.strip(), peer_user(writer.get_extra_info("socket")), store, handler)
-            writer.write(json.dumps(reply).encode() + b"\n")
+            line = await asyncio.wait_for(reader.readline(), _TIMEOUT)
+            send(await _reply(line, peer_user(writer.get_extra_info("socket")), store, handler, send))
             await asyncio.wait_for(writer.drain(), _TIMEOUT)
+            if line.startswith(b"stop "):  # the client waits for the end of the connection, which is vguard's own
+                await reader.read(1)
         except (OSError, ValueError, asyncio.TimeoutError):
             pass  # the client left, stalled or sent too much
         finally:
@@ -57,7 +83,7 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
     while True:
         # The folder may be on a mount that hangs, so it is touched only from a thread.
         listener, identity = await in_thread(lambda: _listen(store.folder), thread_timeout=math.inf)
-        server = await asyncio.start_server(answer, sock=listener, limit=64)
+        server = await asyncio.start_server(answer, sock=listener, limit=_LONGEST_LINE)
         try:
             while identity is None or await in_thread(lambda: _identity(path), thread_timeout=math.inf) == identity:
                 await asyncio.sleep(_RECHECK)
@@ -65,19 +91,25 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
             server.close()
 
 
-def _reply(word: bytes, user: int, store: "InstanceStore", handler: Handler) -> Document:
-    if word == b"status":
+async def _reply(
+    line: bytes, user: int, store: "InstanceStore", handler: Handler, send: Callable[[Document], None]
+) -> Document:
+    verb, _, rest = line.decode().strip().partition(" ")
+    if verb == "status":
         return {"status": store.document}
     if user not in (0, os.geteuid()):
         return {"error": "only its owner and root may do that"}
-    if word not in (b"restart", b"reset"):
+    if verb not in VERBS:
         return {"error": "it does not know that request"}
     try:
-        return {"message": handler("restart" if word == b"restart" else "reset")}
+        fields = json.loads(rest or "{}")
+        words = None if fields.get("words") is None else tuple(map(str, fields["words"]))
+        result = await handler(Order(verb, words, bool(fields.get("waits"))), lambda text: send({"progress": text}))
     except ControlDeclined as declined:
         return {"error": str(declined)}
     except Exception as error:
         return {"error": f"it failed with {type(error).__name__}"}
+    return {"message": result.text, "exit_status": result.status}
 
 
 def _listen(folder: Path) -> tuple[socket.socket, tuple[int, int] | None]:
@@ -128,31 +160,41 @@ def _abstract_name(folder: Path) -> str:
     return "\0vguard/" + hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
 
 
-def order(folder: Path, what: Order) -> str:
+def order(folder: Path, what: Order, progress: Callable[[str], None] = lambda text: None) -> OrderResult:
     """Have the vguard that runs in `folder` do `what`, and return its answer."""
-    return str(_ask(folder, what).get("message", ""))
+    # Without the object, an earlier vguard that still runs understands it too.
+    fields = f" {json.dumps({'words': what.words, 'waits': what.waits})}" if what.waits else ""
+    if len(fields) >= _LONGEST_LINE - len(what.verb):
+        raise ControlDeclined("the arguments are longer than 1 MiB; put them in a --config file")
+    timeout = _TIMEOUT if what.verb == "reset" else _CHECK_TIMEOUT
+    reply = _ask(folder, what.verb + fields, None if what.waits else timeout, progress)
+    return OrderResult(str(reply.get("message", "")), int(reply.get("exit_status", 0)))
 
 
 def live_status(folder: Path) -> Document | None:
     try:
-        document = _ask(folder, "status").get("status")
+        document = _ask(folder, "status", _TIMEOUT, print).get("status")
     except (NobodyListens, ControlDeclined):
         return None
     return document if isinstance(document, dict) else None
 
 
-def _ask(folder: Path, word: str) -> Document:
-    with socket.socket(socket.AF_UNIX) as connection:
+def _ask(folder: Path, line: str, timeout: float | None, progress: Callable[[str], None]) -> Document:
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answers:
         connection.settimeout(_TIMEOUT)
         try:
             _connect(connection, folder)
-            connection.sendall(word.encode() + b"\n")
-            with connection.makefile("rb") as answers:
-                reply = json.loads(answers.readline(_LARGEST_ANSWER))
+            connection.sendall(line.encode() + b"\n")
+            connection.settimeout(timeout)
+            while "progress" in (reply := json.loads(answers.readline(_LONGEST_LINE))):
+                progress(str(reply["progress"]))
+            if line.startswith("stop ") and "error" not in reply:
+                with contextlib.suppress(ConnectionError):
+                    answers.read()
         except (TimeoutError, BlockingIOError):
-            raise ControlDeclined(f"it did not answer in {_TIMEOUT:g} s; is it stopped?") from None
-        except (OSError, ValueError):
-            raise ControlDeclined("it closed the connection without an answer") from None
+            raise ControlDeclined(f"it did not answer in {timeout or _TIMEOUT:g} s; is it stopped?") from None
+        except (OSError, ValueError, TypeError):
+            raise EndedMeanwhile("it closed the connection without an answer") from None
     if not isinstance(reply, dict) or "error" in reply:
         raise ControlDeclined(str(reply["error"]) if isinstance(reply, dict) else "its answer made no sense")
     return reply

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from vguard.core.documents import SCHEMA, Document, plain
 from vguard.core.history import History
-from vguard.core.status import Load, PublicState, Quarantined
+from vguard.core.status import Load, NextStart, PublicState, Quarantined
 from vguard.store import codec, control, files, lock, paths
 
 
@@ -75,6 +75,7 @@ class StatusSummary:
     model: str | None = None
     load: Load | None = None
     warnings: tuple[WarningLine, ...] = ()
+    next_start: NextStart | None = None
     hangs_unseen: str | None = None
     shield: dict[str, int] | None = None
     resumes: str | None = None
@@ -170,7 +171,7 @@ def look(folder: Path) -> Instance:
         return _instance(folder, False, saved)
     reason = f"vguard ended while {saved['state']} and did not say why: it was killed, or its host went down"
     saved.update(state="failed", reason=reason, stage=None, serving_since=None, vllm_pid=None, gpus=[])
-    saved.update(load=None, warnings=[])
+    saved.update(load=None, warnings=[], next_start=None)
     return _instance(folder, False, saved)
 
 

@@ -4,17 +4,26 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from vguard.aio import BackgroundJobs, to_next_beat
 from vguard.core.failure import HostEvidence
+from vguard.core.gpu import Gpu
 from vguard.engine.engine import Engine
+from vguard.engine.hooks import RESUME
+from vguard.engine.process.priority import LoweredPriority
 from vguard.host.gpu.monitor import GpuMonitor
 from vguard.host.obstacles import stale_socket
-from vguard.policy.events import Died, Event
+from vguard.launch.install import Install
+from vguard.policy.events import Died, Doubted, StartEvent
+from vguard.policy.state import Start
+from vguard.report.console import SUBJECT
 from vguard.settings import Settings
+from vguard.shield.route import Placed, Route, route_to
+from vguard.supervisor.gpu_monitors import unwatched
 from vguard.supervisor.host_record import HostRecorder
 from vguard.supervisor.ray_files import RayFiles
 from vguard.watchers.base import Observations, WatchContext
@@ -33,58 +42,111 @@ def describe_exit(status: int) -> str:
 class Attempt:
     def __init__(
         self,
+        start: Start,
         engine: Engine,
+        placed: Placed,
+        install: Install,
         settings: Settings,
-        gpus: GpuMonitor,
         clock: Callable[[], float],
-        post: Callable[[Event], None],
+        post: Callable[["Attempt", StartEvent], None],
     ) -> None:
-        self.engine = engine
+        self.start, self.engine, self.placed, self.install, self.clock = start, engine, placed, install, clock
+        self.report: Callable[[StartEvent], None] = partial(post, self)
         self.seen = Observations()
-        self.recorder = HostRecorder(gpus)
-        self.from_standby = False
+        # A parked start has no GPUs, and must not take the serving one's Xids for its own.
+        self.recorder = HostRecorder(unwatched(engine.launch, "it is parked"))
         self.began = time.time()
         self.pids: set[int] = set()  # of the processes that it had as it came up
-        self._watch = WatchContext(engine, settings, gpus, self.seen, clock, post)
-        self._watchers, self._start_watchers = BackgroundJobs(), BackgroundJobs()
+        self.came_up = asyncio.Event()
+        self.route: Route | None = None  # for the shield, once it has come up
+        self.has_traffic = False
+        self.stamp: object = None  # of the files that a prepared start began with
+        self.label = ""  # stands before its watchers' lines while it is not the current start
+        self.is_watched = False
+        self._settings = settings
+        self._priority: LoweredPriority | None = None
+        self._watchers, self._start_watchers, self._guards = BackgroundJobs(), BackgroundJobs(), BackgroundJobs()
+        engine.tree.exited.add_done_callback(
+            lambda done: self.report(Died(f"vLLM {describe_exit(done.result())}", exit_status=done.result()))
+        )
+        self._watchers.start("watching the host", self._record_host, again=True)
 
-    def watch(self, ray_files: RayFiles) -> None:
+    def stand_back(self, serving: "Attempt", stamp: object) -> None:
+        """This is a prepared start."""
+        self.stamp, self._priority = stamp, LoweredPriority(self.engine.pid, like=serving.engine.pid)
+
+    def guard(self, name: str, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Runs `job` for as long as this start is only prepared."""
+        self._guards.start(name, job, again=True)
+
+    async def take_over(self) -> None:
+        """A prepared start has become the current one."""
+        self._guards.cancel()
+        self.engine.release_output()
+        await self.restore_priority()
+        if self.engine.hooks.parks:
+            self.engine.tree.send(signal.SIGCONT, everyone=True)  # whatever froze the last start may have frozen it too
+            await self.engine.hooks.release()
+
+    async def restore_priority(self) -> None:
+        priority, self._priority = self._priority, None
+        if priority:
+            await priority.restore(lambda: [entry.pid for entry in self.engine.tree.members()])
+
+    def watch(self, gpus: GpuMonitor, gpus_before: tuple[Gpu, ...], ray_files: RayFiles) -> None:
         # Imported only now that vLLM is starting: with httpx, they would delay each launch by a tenth of a second.
         from vguard.watchers import schedule
         from vguard.watchers.health import watch_health
 
+        self.is_watched, self.recorder = True, HostRecorder(gpus)
+        self.recorder.began_with(gpus_before)
+        watch = WatchContext(
+            self.engine,
+            self._settings,
+            gpus,
+            self.seen,
+            self.clock,
+            self.report,
+            doubt=lambda reason: self.report(Doubted(reason)),
+            has_spare=bool(self._settings.spare_gpus),
+        )
+
         def start(jobs: BackgroundJobs, watchers: dict[str, schedule.Watcher]) -> None:
             for name, watcher in watchers.items():
-                jobs.start(name, partial(watcher, self._watch), again=True)
+                jobs.start(name, partial(watcher, watch), again=True)
 
         async def on_first_answer() -> None:
             await self._begin_serving()
             start(self._watchers, schedule.WHILE_SERVING)
-            self._watchers.start("finding Ray's files", partial(ray_files.claim, self.engine, self.pids, self.began))
+            gpu_count = self.start.asked.facts.gpu_count
+            claim = partial(ray_files.claim, self.engine, self.install, gpu_count, self.pids, self.began)
+            self._watchers.start("finding Ray's files", claim)
+            self.came_up.set()
 
-        self.engine.tree.exited.add_done_callback(
-            lambda done: self._watch.report(Died(f"vLLM {describe_exit(done.result())}", exit_status=done.result()))
-        )
-        self._watchers.start("watching /health", partial(watch_health, self._watch, on_first_answer), again=True)
-        self._watchers.start("watching the host", self._record_host, again=True)
+        subject = SUBJECT.set(lambda: self.label)  # each task takes a copy of it
+        self._watchers.start("watching /health", partial(watch_health, watch, on_first_answer), again=True)
         start(self._watchers, schedule.ALWAYS)
         start(self._start_watchers, schedule.WHILE_STARTING)
+        SUBJECT.reset(subject)
 
     def stop_watching(self) -> None:
-        self._watchers.cancel()
-        self._start_watchers.cancel()
+        for jobs in (self._watchers, self._start_watchers, self._guards):
+            jobs.cancel()
 
     async def _record_host(self) -> None:
         while True:
             await asyncio.sleep(to_next_beat(1))
             self.recorder.note()
-            if not self.engine.has_served:
+            if not (self.engine.has_served or (self.engine.hooks.is_parked and not self.is_watched)):
                 self.pids.update(await self.engine.note_files())
             elif self.engine.tree.shm.has_news():
                 await self.engine.note_files()
 
     async def _begin_serving(self) -> None:
-        self.pids.update(await self.engine.note_files(thorough=True))
+        hooks = self.engine.hooks
+        routing = route_to(self.placed, hooks.why_not(RESUME), hooks.resume_key)
+        pids, self.route = await asyncio.gather(self.engine.note_files(thorough=True), routing)
+        self.pids.update(pids)
         self.recorder.note()
         self.engine.has_served = True
         self.engine.log.mark_serving()
@@ -94,8 +156,9 @@ class Attempt:
     async def collect_evidence(self, host: HostEvidence, *, kill: bool) -> HostEvidence:
         """`host` says how the start died. This adds all else that was seen, and lets its last output arrive."""
         engine = self.engine
+        await self.restore_priority()  # or a busy host would keep it from ending
         if self.seen.idle_since is not None:
-            host = replace(host, idle_seconds=self._watch.clock() - self.seen.idle_since)
+            host = replace(host, idle_seconds=self.clock() - self.seen.idle_since)
         self.recorder.note()
         await engine.wait_for_last_output()
         signals = tuple(-status for pid, status in engine.ended if status < 0 and pid != engine.pid)

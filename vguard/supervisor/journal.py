@@ -114,12 +114,18 @@ class Journal:
             command=command_to_paste(record.launch, self._invocation, self._scrub),
         )
         incident = self._scrub.incident(incident)
-        self._restart_cause = incident.cause.value
-        self._open.append(incident.id)
+        if record.is_covered:
+            incident = replace(incident, outage_seconds=0.0)
+        else:
+            self._open.append(incident.id)
+        if record.restarts:
+            self._restart_cause = incident.cause.value
         self._keep(incident)
         for line in incident_lines(incident):
             log.warning(line)
         self._notify(Notice("incident", f"{incident.cause}: {incident.summary}. Next: {incident.action}", incident))
+        if record.is_covered:
+            self._notify(Notice("recovery", f"serving without an outage (cause: {incident.cause})", incident))
 
     def add_detail(self, incident_id: str, detail: str) -> None:
         if incident := self._incidents.get(incident_id):
@@ -128,7 +134,7 @@ class Journal:
     def show(self, state: MachineState, current: Status) -> None:
         """`current` has what the loop knows; this adds what is counted here."""
         before, now = self._status, time.monotonic()
-        serving = current.state == "serving"
+        serving, is_same_start = current.state == "serving", current.vllm_pid == before.vllm_pid
         if state.restarts > before.restarts:
             self._causes[self._restart_cause] += 1
             self._restart_cause = "requested"
@@ -144,7 +150,9 @@ class Journal:
             started_at=before.started_at,
             reason=self._scrub(self._reason(state, current)),
             model=current.model and self._scrub(current.model),
-            serving_since=(before.serving_since or time.time()) if serving else None,
+            serving_since=((is_same_start and before.serving_since) or time.time()) if serving else None,
+            next_start=current.next_start
+            and replace(current.next_start, reason=self._scrub(current.next_start.reason)),
             restarts=state.restarts,
             restarts_by_cause=dict(self._causes),
             degraded=self.masked(current.degraded),

@@ -11,19 +11,19 @@ from vguard.aio import in_thread
 from vguard.checkpoint.files import read_model
 from vguard.cluster.ray_cluster import is_private
 from vguard.cluster.ray_deaths import ask_for_deaths
-from vguard.core.facts import Facts, ModelFacts
+from vguard.core.facts import ModelFacts
 from vguard.core.failure import Cause, Diagnosis, HostEvidence
 from vguard.core.gpu import Gpu
 from vguard.diagnosis.host_evidence import undiagnosed
 from vguard.diagnosis.leak_evidence import with_leak
 from vguard.diagnosis.ray_evidence import ray_may_know_more, with_ray_evidence
 from vguard.engine.process.stack_dumps import describe_dumps
-from vguard.launch.install import Install
 from vguard.policy.death import RECENT
 from vguard.policy.events import Diagnosed, Died, RecordIncident
-from vguard.policy.state import RunConfig
+from vguard.policy.state import AskedLaunch
 from vguard.recovery.situation import RecoveryContext
 from vguard.releases.defaults import is_multi_node, uses_ray
+from vguard.settings import Settings
 from vguard.shield.handle import ShieldHandle
 from vguard.supervisor.attempt import Attempt
 from vguard.supervisor.journal import Journal
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 MODEL_TIMEOUT = 2.0
 DUMPS_TIMEOUT = 1.0
 _STOOD_STILL = (Cause.HANG, Cause.WORKER_TIMEOUT, Cause.RAY_TIMEOUT, Cause.NCCL_ERROR)
+MOST_UNRECORDED = 4
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,16 @@ class _UnrecordedIncident:
 
 
 class Postmortem:
-    def __init__(
-        self, config: RunConfig, facts: Facts, install: Install, shield: ShieldHandle, journal: Journal
-    ) -> None:
-        self._config, self._install, self._shield, self._journal = config, install, shield, journal
-        self._model, self._gpu_count = facts.model, facts.gpu_count
+    def __init__(self, settings: Settings, shield: ShieldHandle, journal: Journal) -> None:
+        self._settings, self._shield, self._journal = settings, shield, journal
         self._unrecorded: dict[str, _UnrecordedIncident] = {}
 
     async def diagnose(self, attempt: Attempt, death: Died, *, kill: bool) -> Diagnosed:
         """Always comes to an answer, if only that the cause is unknown."""
-        at, incident_id, settings = time.time(), self._journal.new_id(), self._config.settings
-        engine = attempt.engine
+        at, incident_id, settings = time.time(), self._journal.new_id(), self._settings
+        engine, gpu_count = attempt.engine, attempt.start.asked.facts.gpu_count
         losses = [loss for loss in attempt.seen.losses if time.monotonic() - loss.at < RECENT]
-        on_ray = uses_ray(engine.launch, self._gpu_count)
+        on_ray = uses_ray(engine.launch, gpu_count)
         host = HostEvidence(
             "serving" if engine.has_served else "startup",
             death.exit_status,
@@ -73,14 +71,15 @@ class Postmortem:
             host = await attempt.collect_evidence(host, kill=kill)
             ended = kill or host.exit_status is not None
             diagnosis = await in_thread(partial(engine.log.diagnose, host, ended=ended))
-            context = replace(context, gpus=host.gpus, idle_seconds=host.idle_seconds, model=await self._model_facts())
+            context = replace(
+                context, gpus=host.gpus, idle_seconds=host.idle_seconds, model=await _model_facts(attempt.start.asked)
+            )
             if on_ray:
-                context = replace(
-                    context, private_ray=await in_thread(partial(is_private, engine.launch, self._gpu_count))
-                )
+                context = replace(context, private_ray=await in_thread(partial(is_private, engine.launch, gpu_count)))
                 diagnosis = await self._ask_ray(diagnosis, attempt)
             diagnosis = with_leak(diagnosis, attempt.seen.leak)
-            blame = await self._shield.crashed(diagnosis, incident_id)
+            if attempt.has_traffic:
+                blame = await self._shield.crashed(diagnosis, incident_id)
         except Exception as error:
             log.warning(f"the diagnosis is incomplete: {error!r}")
         details = host.hang.details if host.hang else ()
@@ -90,9 +89,11 @@ class Postmortem:
             details += (blame.detail,)
             for earlier in blame.incident_ids:
                 self._journal.add_detail(earlier, blame.detail)
+        # The failure of a start that was only prepared is never recorded.
+        self._unrecorded = dict(list(self._unrecorded.items())[-MOST_UNRECORDED:])
         self._unrecorded[incident_id] = _UnrecordedIncident(at, host.gpus, details)
         blamed, has_suspect = (blame.incident_ids, blame.is_first_lead) if blame else ((), False)
-        return Diagnosed(incident_id, diagnosis, context, blamed, attempt.from_standby, has_suspect)
+        return Diagnosed(incident_id, diagnosis, context, blamed, has_suspect)
 
     def record(self, record: RecordIncident) -> None:
         incident = self._unrecorded.pop(record.incident_id)
@@ -101,15 +102,15 @@ class Postmortem:
     async def _ask_ray(self, diagnosis: Diagnosis, attempt: Attempt) -> Diagnosis:
         if not ray_may_know_more(diagnosis):
             return diagnosis
-        ask = partial(ask_for_deaths, attempt.engine.launch, self._install, tuple(attempt.pids), attempt.began)
+        ask = partial(ask_for_deaths, attempt.engine.launch, attempt.install, tuple(attempt.pids), attempt.began)
         return with_ray_evidence(diagnosis, await in_thread(ask))
 
-    async def _model_facts(self) -> ModelFacts | None:
-        if self._model is None:  # vLLM may have downloaded it since preflight
-            with contextlib.suppress(Exception):
-                files = await asyncio.wait_for(in_thread(partial(read_model, self._config.base)), MODEL_TIMEOUT)
-                self._model = files.model
-        return self._model
+
+async def _model_facts(asked: AskedLaunch) -> ModelFacts | None:
+    if asked.facts.model is None:  # vLLM may have downloaded it since preflight
+        with contextlib.suppress(Exception):
+            return (await asyncio.wait_for(in_thread(partial(read_model, asked.base)), MODEL_TIMEOUT)).model
+    return asked.facts.model
 
 
 async def _watchdog_stacks(attempt: Attempt) -> tuple[str, ...]:

@@ -24,15 +24,16 @@ MOST_NAMED = 5
 
 
 class RayFiles:
-    def __init__(self, install: Install, gpu_count: int | None) -> None:
-        self._install, self._gpu_count = install, gpu_count
+    def __init__(self) -> None:
         self._reported: set[str] = set()
 
-    async def claim(self, engine: Engine, pids: Collection[int], since: float) -> None:
+    async def claim(
+        self, engine: Engine, install: Install, gpu_count: int | None, pids: Collection[int], since: float
+    ) -> None:
         """Once a start serves: has its workers' files removed with it, and reports those that nobody will remove."""
-        if not uses_ray(engine.launch, self._gpu_count):
+        if not uses_ray(engine.launch, gpu_count):
             return
-        workers = await in_thread(partial(self._workers, engine.launch, list(pids), since))
+        workers = await in_thread(partial(self._workers, engine.launch, install, list(pids), since))
         if workers is None:
             return
         engine.tree.shm.workers = workers
@@ -46,13 +47,13 @@ class RayFiles:
                 "of an earlier start may have left that; unless another container shares /dev/shm, remove it"
             )
 
-    def _workers(self, launch: Launch, pids: list[int], since: float) -> set[int] | None:
+    def _workers(self, launch: Launch, install: Install, pids: list[int], since: float) -> set[int] | None:
         """None for a private cluster, whose processes are vLLM's own."""
         target = find_target(launch)
         if target is None:
             return None
         if "://" in target.address:  # Ray Client gives no access to the table of actors
             return set()
-        workers = ask(launch, self._install, target.address, PROBE_SECONDS, pids=pids, since=since, living=True).workers
+        workers = ask(launch, install, target.address, PROBE_SECONDS, pids=pids, since=since, living=True).workers
         # If Ray runs in another PID namespace, its numbers mean other processes here.
         return {pid for pid in workers if (stat := read_stat(pid)) and stat.name.startswith("ray::")}

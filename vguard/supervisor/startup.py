@@ -6,7 +6,7 @@ import gc
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -19,10 +19,10 @@ from vguard.engine.output.outlet import Outlets
 from vguard.host.facts import gather_facts
 from vguard.launch.endpoint import address_of, endpoint, instance_name
 from vguard.launch.install import Install
+from vguard.launch.kept_config import KeptConfig
 from vguard.launch.secrets import Scrubber
 from vguard.policy.exit_status import give_up_status
-from vguard.policy.state import RunConfig
-from vguard.preflight.run import run_rules
+from vguard.policy.state import AskedLaunch, MachineState, RunConfig
 from vguard.recovery.history_updates import rechecked, resumed
 from vguard.report.admin import AdminServer
 from vguard.report.console import log_to
@@ -33,24 +33,28 @@ from vguard.settings import Settings
 from vguard.store.instance import InstanceStore
 from vguard.store.saved_history import masked_history, restored_history
 from vguard.supervisor.journal import Journal
+from vguard.supervisor.launch_check import FailsPreflight, check_admin_port, check_launch
 from vguard.supervisor.loop import Supervisor
+from vguard.supervisor.orders import ReadLaunch
+from vguard.supervisor.sources import Sources
 
 log = logging.getLogger(__name__)
 
-AWAITED = ("port-in-use", "gpu-busy")  # the wait has a line of its own
 
+def supervise(settings: Settings, prepare: ReadLaunch) -> NoReturn:
+    def read(arguments: Sequence[str] | None) -> tuple[Launch, Install]:
+        launch, install = prepare(arguments)
+        return replace(
+            launch, env={name: text for name, text in launch.env.items() if name not in OWN_VARIABLES}
+        ), install
 
-def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]]) -> NoReturn:
     gc.freeze()
     gc.enable()
     outlets = Outlets()
-    scrub = Scrubber(None, _own_secrets(settings))
+    scrub = Scrubber(None, [settings.webhook] if settings.webhook else [])
     log_to(outlets.err.put_line, settings.log_level, scrub)
     try:
-        launch, install = prepare()
-        scrub = Scrubber(launch, _own_secrets(settings))
-        log_to(outlets.err.put_line, settings.log_level, scrub)
-        status = _guard(settings, launch, install, outlets, scrub)
+        status = _guard(settings, read, outlets, scrub)
     except exits.Refusal as refusal:
         for line in str(refusal).split("\n"):
             log.error(line)
@@ -60,34 +64,32 @@ def supervise(settings: Settings, prepare: Callable[[], tuple[Launch, Install]])
     os._exit(status)  # Python's own exit would wait for threads, which may be stuck in a driver or a dead mount
 
 
-def _own_secrets(settings: Settings) -> list[str]:
-    return [settings.webhook] if settings.webhook else []
-
-
-def _guard(settings: Settings, launch: Launch, install: Install, outlets: Outlets, scrub: Scrubber) -> int:
-    launch = replace(launch, env={name: value for name, value in launch.env.items() if name not in OWN_VARIABLES})
-    _check_admin_port(settings, launch)
+def _guard(settings: Settings, read: ReadLaunch, outlets: Outlets, scrub: Scrubber) -> int:
+    launch, install = read(None)
+    sources = Sources(install, KeptConfig(launch))
+    scrub.learn(launch)
+    check_admin_port(settings, launch)
     name = settings.name or instance_name(launch)
     store = InstanceStore.open(settings.state_dir, name, os.environ)
     stored = store.load_history()
     saved = stored and restored_history(stored, launch, scrub)
-    facts = gather_facts(launch, install)
+    facts = gather_facts(launch, install, spare_gpus=settings.spare_gpus)
     try:
-        base = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0])
+        asked = _preflight(settings, launch, facts, resumed(saved, launch, settings.degrade)[0])
     except exits.Refusal as refusal:
         reason = scrub(str(refusal).split("\n")[0])
         status = Status(name, "failed", os.getpid(), time.time(), reason, exit_status=refusal.status)
         store.save_status(status)
         asyncio.run(_tell_refusal(_reporters(replace(settings, admin=None), name), status))
         raise
-    history = _resume(settings, saved, base, facts)
+    history = _resume(settings, saved, asked.base, facts)
 
     async def run() -> int:
         journal = Journal(name, store, _reporters(settings, name), scrub, launch.invocation)
         if stored and masked_history(history, scrub) != stored and settings.mode == "act":
             journal.save(history)
-        config = RunConfig(settings, base, None if endpoint(base).unprobeable else address_of(endpoint(base)), facts)
-        return await Supervisor(config, history, facts, install, journal, outlets).run()
+        config = RunConfig(settings, None if endpoint(launch).unprobeable else address_of(endpoint(launch)))
+        return await Supervisor(config, MachineState(asked, history), sources, read, scrub, journal, outlets).run()
 
     # The loop is left open, so that its signal handlers stay until the exit.
     return asyncio.new_event_loop().run_until_complete(run())
@@ -103,34 +105,15 @@ async def _tell_refusal(reporters: list[Reporter], status: Status) -> None:
             await reporter.close()
 
 
-def _check_admin_port(settings: Settings, launch: Launch) -> None:
-    own = endpoint(launch)
-    if settings.admin and own.listens and not (own.uds or launch.opaque) and settings.admin[1] == own.port:
-        raise exits.Refusal(f"--admin names port {own.port}, on which vLLM is to serve. Give it another port.")
-
-
-def _preflight(settings: Settings, launch: Launch, facts: Facts, history: History) -> Launch:
-    """The launch with its fixes. Raises Refusal if it cannot work."""
+def _preflight(settings: Settings, launch: Launch, facts: Facts, history: History) -> AskedLaunch:
+    """Raises Refusal if the launch cannot work."""
     if launch.opaque:
         log.warning("vLLM's arguments cannot be seen in this command: only variables are checked and used as remedies")
-    acts = settings.mode == "act"
-    # A model that has served is waited for.
-    findings = run_rules(launch, facts, settings.skip_check | ({"model-missing"} if history.has_served else set()))
-    errors = [finding for finding in findings if finding.severity == "error"]
-    for finding in findings:
-        if finding.severity != "note" and not (acts and (finding in errors or finding.rule in AWAITED)):
-            log.warning(f"{finding.severity} [{finding.rule}]: {finding.message} {finding.remedy}")
-    if errors and acts:
-        lines = [f"error [{finding.rule}]: {finding.message} {finding.remedy}" for finding in errors]
-        rules = ",".join(dict.fromkeys(finding.rule for finding in errors))
-        lines.append(f"vLLM was not started. To start it all the same: vguard --skip-check {rules} ...")
-        raise exits.Refusal("\n".join(lines), give_up_status(history, hopeless=True))
-    if errors:
-        log.warning("observe: would refuse this launch")
-    fixes = [change for finding in findings if finding.severity == "fix" for change in finding.changes]
-    for change in fixes:
-        log.warning(f"change {change}" if acts else f"observe: would change {change}")
-    return launch.with_changes(fixes) if acts else launch
+    try:
+        return check_launch(settings, launch, facts, waits_for_model=history.has_served)
+    except FailsPreflight as errors:
+        override = f"vLLM was not started. To start it all the same: vguard --skip-check {errors.rules} ..."
+        raise exits.Refusal(f"{errors}\n{override}", give_up_status(history, hopeless=True)) from None
 
 
 def _resume(settings: Settings, saved: History | None, base: Launch, facts: Facts) -> History:

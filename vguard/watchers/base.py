@@ -11,7 +11,7 @@ from vguard.core.samples import CanaryTrip, Scrape
 from vguard.core.status import ActiveWarning, Load, WarningKind
 from vguard.engine.engine import Engine
 from vguard.host.gpu.monitor import GpuMonitor
-from vguard.policy.events import Event
+from vguard.policy.events import StartEvent
 from vguard.settings import Settings
 
 
@@ -48,7 +48,7 @@ class WatchContext:
     gpus: GpuMonitor
     seen: Observations
     clock: Callable[[], float]  # monotonic seconds; stands still while vguard is stopped or its output is blocked
-    report: Callable[[Event], None]  # to the state machine. In observe mode a watcher outlives the death it reports
+    report: Callable[[StartEvent], None]  # to the state machine. In observe mode, a watcher outlives a death
     doubt: Callable[[str | None], None] = lambda reason: None  # told why the engine is probably stuck; None: it is not
     has_spare: bool = False  # the launch keeps a hot spare, so an early doubt is worth frequent probes
 

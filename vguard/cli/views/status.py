@@ -7,7 +7,7 @@ import click
 
 from vguard.cli.output import local_time, table, wrap, wrapped_table
 from vguard.core.launch import show_value
-from vguard.core.status import Load, Quarantined
+from vguard.core.status import Load, NextStart, Quarantined
 from vguard.core.text import duration, past_action, printable, ranges, size
 from vguard.store.discovery import GpuLine, Instance, OtherClaims, StatusSummary
 
@@ -33,6 +33,7 @@ def status_text(instance: Instance, now: float, width: int | None = None, shared
         "vLLM": prose(*_vllm(status, instance.running)),
         "vguard": prose(*_vguard(instance, now)),
         "Load": prose(_load(status.load) if status.load else None),
+        "Next": prose(_next_start(status.next_start) if status.next_start else None),
         "Restarts": prose(_restarts(status)),
         "Degraded": _changes(status.degraded, room),
         "Corrected": _changes(status.fixes, room),
@@ -95,6 +96,13 @@ def _load(load: Load) -> str:
     if load.tokens_per_second is not None:
         parts.append(f"{load.tokens_per_second:,.0f} tokens/s out, {load.prompt_tokens_per_second or 0:,.0f} in")
     return ", ".join(parts)
+
+
+def _next_start(start: NextStart) -> str:
+    state = {"waiting": "not ready", "preparing": "being prepared", "impossible": "not possible"}.get(
+        start.state, "ready"
+    )
+    return f"the {start.kind} is {state}" + (f": {start.reason}" if start.reason else "")
 
 
 def _restarts(status: StatusSummary) -> str:

@@ -9,14 +9,19 @@ from vguard.engine.output.live_log import LiveLog
 from vguard.engine.output.outlet import Outlet, Outlets
 
 CHUNK = 2**18  # also the size of the pipes: each chunk costs a hand-over between threads
+MOST_HELD = 2**20  # of a prepared start: its own log, and not days of probes
 READ_AFTER_DEATH = 2 * 2**20  # bytes read from a dead vLLM although the outlet is full; more than a pipe holds
 
 
 class OutputPump:
     """It takes its pipes and threads before vLLM is spawned, so that a lack of them cannot leave a vLLM unread."""
 
-    def __init__(self, outlets: Outlets) -> None:
+    def __init__(self, outlets: Outlets, *, holds: bool = False) -> None:
+        """With `holds`, the output is scanned as it comes, but passed on only after `release`."""
         self._ending = False
+        self._holding = threading.Lock()
+        self._held: list[tuple[Outlet, bytes]] | None = [] if holds else None
+        self._held_bytes = self._dropped = 0
         self._log: LiveLog | None = None
         self._decided = threading.Event()  # by `start` or `discard`
         self._open_streams: set[int] = set()
@@ -45,6 +50,25 @@ class OutputPump:
     def start(self, log: LiveLog) -> None:
         self._log = log
         self._decided.set()
+
+    def release(self) -> int:
+        """Returns how many bytes were dropped, since there was no room to hold them."""
+        with self._holding:
+            for outlet, chunk in self._held or ():
+                outlet.put(chunk)
+            self._held, dropped, self._dropped = None, self._dropped, 0
+        return dropped
+
+    def _hold(self, outlet: Outlet, chunk: bytes) -> bool:
+        with self._holding:
+            if self._held is None:
+                return False
+            if self._held_bytes < MOST_HELD:
+                self._held.append((outlet, chunk))
+                self._held_bytes += len(chunk)
+            else:
+                self._dropped += len(chunk)
+            return True
 
     def discard(self) -> None:
         """Instead of `start`."""
@@ -82,9 +106,10 @@ class OutputPump:
         extra_room = READ_AFTER_DEATH
         with open(reader, "rb", buffering=0) as pipe:
             while chunk := pipe.read(CHUNK):
-                outlet.put(chunk)
+                if not (is_held := self._hold(outlet, chunk)):
+                    outlet.put(chunk)
                 log.feed(chunk, stream)
-                while not outlet.wait_for_room(0 if self._ending and extra_room > 0 else 0.1):
+                while not is_held and not outlet.wait_for_room(0 if self._ending and extra_room > 0 else 0.1):
                     if self._ending and extra_room > 0:
                         extra_room -= len(chunk)
                         break

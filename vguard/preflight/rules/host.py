@@ -73,7 +73,7 @@ def socket_file(launch: Launch, facts: Facts) -> Findings:
 def host_memory(launch: Launch, facts: Facts) -> Findings:
     if facts.memory_limit is None or launch.opaque:
         return
-    parts = {what: need for what, need in _host_needs(launch, facts).items() if need > 0}
+    parts = {what: need for what, need in host_needs(launch, facts).items() if need > 0}
     need = sum(parts.values())
     if need > facts.memory_limit:
         advised = math.ceil(need * 1.5 / GIB)
@@ -85,7 +85,7 @@ def host_memory(launch: Launch, facts: Facts) -> Findings:
         )
 
 
-def _host_needs(launch: Launch, facts: Facts) -> dict[str, float]:
+def host_needs(launch: Launch, facts: Facts) -> dict[str, float]:
     def gib(flag: str, default: float = 0) -> float:
         value = launch.number(flag)
         return min(2**20, default if value is None else value) * GIB

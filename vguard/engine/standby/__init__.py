@@ -1,1 +1,0 @@
-"""The next start, prepared while vLLM serves."""
