@@ -35,8 +35,8 @@ def priority(pid):
 class Clients:
     """Each asks for one stream after another, with no retry."""
 
-    def __init__(self, url, count=2, **body):
-        self.answers, self.failures = [], []
+    def __init__(self, url, count=2, pause=0.02, **body):
+        self.answers, self.failures, self._pause = [], [], pause
         self._body = {"prompt": "Once upon a time", "max_tokens": 12, "temperature": 0, "stream": True, **body}
         self._done, self._url = threading.Event(), f"{url}/v1/completions"
         self._threads = [threading.Thread(target=self._ask, daemon=True) for _ in range(count)]
@@ -53,7 +53,7 @@ class Clients:
 
     def _ask(self):
         with httpx.Client(trust_env=False, timeout=600, verify=False) as client:
-            while not self._done.wait(0.02):
+            while not self._done.wait(self._pause):
                 text = "the connection broke"
                 with contextlib.suppress(httpx.HTTPError):
                     text = client.post(self._url, json=self._body).text

@@ -52,12 +52,13 @@ def titled(running, title):
 def engine_of(running):
     """Also in a release without titles, where it is the API server's one child apart from the resource tracker."""
     top = psutil.Process(running.status()["vllm_pid"])
-    (engine,) = titled(running, "EngineCore") or _spawned_by(top)
+    (engine,) = [each for each in titled(running, "EngineCore") if top in each.parents()] or _spawned_by(top)
     return engine
 
 
 def workers_of(running):
-    return titled(running, "Worker") or _spawned_by(engine_of(running))
+    engine = engine_of(running)
+    return [each for each in titled(running, "Worker") if engine in each.parents()] or _spawned_by(engine)
 
 
 def _spawned_by(parent):
