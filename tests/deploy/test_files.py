@@ -110,9 +110,28 @@ def test_every_kind_of_warning_has_an_alert():
 
 
 def test_the_dashboards_queries_are_valid(tmp_path):
-    rules = [{"record": f"panel_{n}", "expr": re.sub(r"\$__\w+", "5m", query)} for n, query in enumerate(queries())]
+    rules = [{"record": f"panel_{n}", "expr": filled_in(query)} for n, query in enumerate(queries())]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "dashboard", "rules": rules}]}))
     assert f"{len(rules)} rules found" in succeed(tool("promtool"), "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_the_dashboard_draws_each_restart_once_also_just_after_vguard_started(tmp_path):
+    (query,) = [query for query in queries() if query.startswith("sum by (cause)")]
+    series = {
+        'vguard_restarts_total{instance="a",cause="hang"}': "0 1x10 2x9 0 1x10",
+        'vguard_start_time_seconds{instance="a"}': "1x21 1320x11",
+    }
+    bar = [{"labels": '{cause="hang"}', "value": 1}]
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [
+            {"expr": filled_in(query), "eval_time": f"{at}m", "exp_samples": bar if at in (5, 15, 25) else []}
+            for at in range(5, 31, 5)
+        ],
+    }
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump({"tests": [test]}))
+    succeed(tool("promtool"), "test", "rules", tmp_path / "test.yaml")
 
 
 @pytest.mark.parametrize("path", [DASHBOARD, ALERTS], ids=lambda path: path.name)
@@ -128,6 +147,11 @@ def test_the_manual_lists_every_metric_and_alert():
     page = (ROOT / "docs/monitoring.md").read_text()
     assert set(re.findall(r"^\| `(vguard_\w+)", page, re.MULTILINE)) == {sample.name for sample in samples()}
     assert re.findall(r"^\| `(Vguard\w+)", page, re.MULTILINE) == alerts()
+
+
+def filled_in(query):
+    """As Grafana sends it, for one point every five minutes."""
+    return re.sub(r"\$__\w+", "5m", query.replace("$__interval_ms", "300000")).replace("$instance", ".*")
 
 
 def samples():

@@ -1,5 +1,6 @@
 """The figures in the status, and the warnings of overload and of a leak."""
 
+import subprocess
 import sys
 
 import httpx
@@ -71,11 +72,12 @@ def test_a_leak_is_foretold_and_shrinks_no_batches(limited):
 
 
 @pytest.mark.lengthy
-def test_a_cache_that_levels_off_and_the_page_cache_are_no_leak_and_a_burst_shrinks_batches(limited, standin):
-    limited.client.post("/take", json={"mib": 170, "per_second": 30})
+def test_a_cache_that_levels_off_and_the_page_cache_are_no_leak(cgroup, limited, standin):  # noqa: F811
+    limited.client.post("/take", json={"mib": 160, "per_second": 30})
     limited.client.post("/take", json={"mib": 1500, "per_second": 150, "file": True})
     limited.wait_until(lambda: len(standin.records("taken.jsonl")) == 2, "both caches to fill")
-    limited.client.post("/take", json={"mib": 2000, "per_second": 10000})
+    # The kernel kills the stand-in, whose score is the highest.
+    subprocess.run([*joining(cgroup), sys.executable, "-c", "b'x' * 900 * 2**20"], timeout=60)
     limited.wait_until_serving(2)
     assert limited.said("cause: host_oom while serving")
     assert not limited.said("leak") + limited.said("host_memory_growing")
