@@ -116,3 +116,13 @@ groups:
         annotations:
           summary: vLLM on {{ $labels.instance }} will run out of host memory if its growth goes on
           description: "`vguard status` has the time that is left."
+
+      - alert: VguardNextStartNotReady
+        # As long as the default --start-timeout. After a switch, a new spare takes as long as any start.
+        expr: vguard_next_start_ready == 0 and ignoring (state) vguard_state{state="serving"} == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: vLLM on {{ $labels.instance }} has no standby or spare ready
+          description: It serves, but the next failure costs a whole start. vguard's log says why.

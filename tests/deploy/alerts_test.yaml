@@ -19,6 +19,7 @@ tests:
       - {series: 'vguard_warning{job="v",instance="a",kind="corrupt_output"}', values: 0x120}
       - {series: 'vguard_warning{job="v",instance="a",kind="overloaded"}', values: 0x40 1x7 0x72}
       - {series: 'vguard_warning{job="v",instance="a",kind="changed_output"}', values: 0x40 1x7 0x72}
+      - {series: 'vguard_next_start_ready{job="v",instance="a"}', values: 0x64 1x20 0x35}
     promql_expr_test:
       - expr: max_over_time(ALERTS{alertstate="firing"}[2h])
         eval_time: 2h
@@ -118,3 +119,14 @@ tests:
           - {labels: '{alertname="VguardRestarted"}', value: 1}
           - {labels: '{alertname="VguardOutputWasCorrupt"}', value: 1}
       - {expr: *firing, eval_time: 30m, exp_samples: []}
+
+  - name: a next start that never gets ready counts only beside its own vLLM, while that serves
+    interval: 1m
+    input_series:
+      - {series: 'vguard_state{instance="a",state="serving"}', values: 0x19 1x100}
+      - {series: 'vguard_next_start_ready{instance="a"}', values: 0x99 1x20}
+      - {series: 'vguard_state{instance="b",state="serving"}', values: 1x120}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 75m, exp_samples: []}
+      - {expr: *firing, eval_time: 81m, exp_samples: [{labels: '{alertname="VguardNextStartNotReady"}', value: 1}]}
+      - {expr: *firing, eval_time: 101m, exp_samples: []}

@@ -28,6 +28,7 @@ def test_the_values_of_an_eventful_life():
         ("vguard_restarts_total", "hang"): 1,
         ("vguard_outage_seconds_total",): 71.5,
         ("vguard_degraded",): 1,
+        ("vguard_next_start_ready",): 1,
         ("vguard_warning", "overloaded"): 1,
         ("vguard_gpu_memory_used_bytes", "2", "GPU-aa"): 72 * 2**30,
         ("vguard_gpu_memory_total_bytes", "2", "GPU-aa"): 80 * 2**30,

@@ -9,7 +9,7 @@ import pytest
 from vguard.core.failure import Cause, Evidence
 from vguard.core.gpu import Gpu
 from vguard.core.launch import Change
-from vguard.core.status import ActiveWarning, Incident, Status, WarningKind
+from vguard.core.status import ActiveWarning, Incident, NextStart, Status, WarningKind
 
 FEWER = Change("--max-num-seqs", 256, 64, "less memory for each step")
 OOM = Incident(
@@ -36,6 +36,7 @@ EVENTFUL = replace(
     incidents=(OOM,),
     outage_seconds=71.5,
     warnings=(OVERLOADED,),
+    next_start=NextStart("standby", "ready"),
     gpus=(Gpu(2, "GPU-aa", "H100", total=80 * 2**30, used=72 * 2**30), Gpu(3, "GPU-bb", "GB10")),
     shield={"held": 4, "replayed": 2, "continued": 1, "quarantined": 0},
 )
