@@ -14,16 +14,17 @@ from tests.support import is_running
 
 IN_FLIGHT = 0.5  # an answer this soon after the fault was already on its way
 # How long a supervisor is given before it counts as not recovering: well beyond the slowest that does.
-TIMEOUT = {"engine frozen": 70, "hopeless": 30, "stand-in": 30}
+TIMEOUT = {"engine frozen": 45, "hopeless": 30, "stand-in": 30}
 REAL_FAULTS = {
     "engine killed": ("EngineCore", signal.SIGKILL),
     "API server killed": ("api", signal.SIGKILL),
     "engine frozen": ("EngineCore", signal.SIGSTOP),
-    "worker killed": ("Worker_TP1", signal.SIGKILL),
+    "worker killed, -tp 2": ("Worker_TP1", signal.SIGKILL),
+    "engine frozen, -tp 2": ("EngineCore", signal.SIGSTOP),
 }
 
 
-def strike(server, fault):
+def strike(server, fault, *, is_last=False):
     title, number = REAL_FAULTS[fault]
     load = Load(server.url)
     until(lambda: len(load.results) >= 20, 60)
@@ -38,10 +39,14 @@ def strike(server, fault):
             victim.kill()
     elif server.arm != PEER:
         noticed = server.said("vguard: vLLM ", since=at)
-        spawned = server.said("from the standby", since=at) or born(server.find("api").pid)
+        spawned = server.said("from the standby", "from the spare", since=at) or born(server.find("api").pid)
         trial |= {"noticing": noticed - at, "clearing": spawned - noticed, "starting": back - spawned}
+        trial["switch"] = spawned - next((logged for logged in server.errors if at < logged < spawned), at)
     load.stop()
-    server.wait_until_ready(since=at)
+    if back:  # also those that were cut, and failed only later
+        trial["failed"] = load.failures()
+    if not is_last:
+        server.wait_until_ready(since=at)
     for process in filter(is_running, old):
         process.kill()
     return trial

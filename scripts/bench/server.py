@@ -19,8 +19,8 @@ from tests.support import free_port, is_running
 from tests.support.guard import VGUARD
 from vguard.host import procfs
 
-PEER, PLAIN, FULL = "standard-supervisor", "vguard", "vguard --standby --shield"
-ARMS = (PEER, PLAIN, FULL)
+PEER, PLAIN, FULL, SPARE = "standard-supervisor", "vguard", "vguard --standby --shield", "vguard --spare-gpus 2,3"
+ARMS = (PEER, PLAIN, FULL, SPARE)
 START_LIMIT = 300
 
 
@@ -55,7 +55,8 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory(prefix="vguard-bench-")
         folder, self.vllm = self._folder.name, str(vllm or real.executable)
-        serve = ["serve", *map(str, words), "--host", "127.0.0.1", "--port", str(self.port)]
+        self.words = [*map(str, words), "--host", "127.0.0.1", "--port", str(self.port)]
+        serve = ["serve", *self.words]
         # Each fault is to meet a supervisor with no back-off pending, as after a day of serving.
         guard = [VGUARD, "--vllm", self.vllm, "--state-dir", folder, "--stable-after", "1", *arm.split()[1:]]
         command = [str(real.bin / PEER), self.vllm] if arm == PEER else guard
@@ -68,6 +69,7 @@ class Server:
             "SUPERVISOR_SUPERVISORD_PIDFILE": f"{folder}/supervisord.pid",
         }
         self.lines = []  # of the supervisor, each with the time at which it came
+        self.errors = []  # when vLLM logged each
         self.known = set()
         self.began = now()
         self.process = subprocess.Popen([*command, *serve], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -83,6 +85,11 @@ class Server:
         for line in self.process.stdout:
             if line.startswith(b"vguard:") or b" spawned: " in line:
                 self.lines.append((now(), line.decode(errors="replace")))
+            elif b"ERROR" in line:
+                self.errors.append(now())
+
+    def command(self, *words):
+        return [VGUARD, "--state-dir", self._folder.name, *words]
 
     def said(self, *texts, since=0):
         return next((at for at, line in self.lines if at >= since and any(text in line for text in texts)), None)
@@ -101,12 +108,11 @@ class Server:
         return [top, *top.children()]
 
     def find(self, title):
-        """`EngineCore`, `Worker_TP1`, or `api` for the engine's parent."""
+        """`EngineCore`, `Worker_TP1`, or `api` for the engine's parent. The oldest, which is the one that serves."""
         if title == "api":
             return self.find("EngineCore").parent()
-        return next(
-            process for process in self.tree() if is_running(process) and title in " ".join(process.cmdline()[:1])
-        )
+        found = [process for process in self.tree() if is_running(process) and title in " ".join(process.cmdline()[:1])]
+        return min(found, key=psutil.Process.create_time)
 
     def answers(self):
         with contextlib.suppress(httpx.HTTPError):
@@ -119,8 +125,9 @@ class Server:
                 raise SystemExit(f"{self.arm} did not come up: {self.lines}")
             time.sleep(0.1)
         self.ready_at = now()
-        if "--standby" in self.arm and not until(lambda: self.said("standby ready", since=since), START_LIMIT):
-            raise SystemExit(f"no standby: {self.lines}")
+        prepared = ("standby ready", "spare ready")
+        if self.arm in (FULL, SPARE) and not until(lambda: self.said(*prepared, since=since), START_LIMIT):
+            raise SystemExit(f"no next start: {self.lines}")
         return self
 
     def close(self):
@@ -157,6 +164,7 @@ class Load:
 
     def __init__(self, url, clients=4, pause=0.25, timeout=120):
         self.results = []  # when each request ended, and whether it was answered
+        self.seconds = []  # that each took
         self._done, self._numbers = threading.Event(), itertools.count(100)
         self._client = httpx.Client(base_url=url, trust_env=False, timeout=timeout)
         self._threads = [
@@ -168,10 +176,12 @@ class Load:
     def _ask(self, pause, offset):
         self._done.wait(pause * offset)
         while not self._done.wait(pause):
+            began = now()
             try:
                 answered = self._client.post("/v1/completions", json=request_body(next(self._numbers))).is_success
             except httpx.HTTPError:
                 answered = False
+            self.seconds.append(now() - began)
             self.results.append((now(), answered))
 
     def first_answer(self, since):
