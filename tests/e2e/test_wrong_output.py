@@ -43,7 +43,7 @@ def test_corrupt_output_is_restarted_and_a_repeat_turns_off_a_suspect(guard, sta
         running.wait_for_line("cause: corrupt_output", start)
         running.wait_until_serving(start + 1)
     assert standin.starts[1]["argv"] == standin.starts[0]["argv"]
-    assert standin.starts[2]["argv"][-1] == "--no-enable-prefix-caching"
+    assert "--no-enable-prefix-caching" in standin.starts[2]["argv"]
     assert " 5!!!!!!!" in guard.run("incidents", "--json").stdout
 
 
