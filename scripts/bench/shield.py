@@ -1,13 +1,12 @@
 """What the shield costs, against a direct connection to the same server in the same run.
 
-The arms alternate, so that drift in the machine's speed falls on both.
+The arms alternate, so that drift in the machine's speed falls on both. The resume hook is loaded, and records the
+shield's streams only.
 """
 
 import asyncio
 import contextlib
-import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -16,7 +15,9 @@ from typing import Any
 import aiohttp
 import psutil
 
+from scripts.bench import resume
 from scripts.bench.effort import Effort, real_vllm
+from scripts.bench.hooked import hooked_server
 from scripts.bench.server import cpu_seconds
 from scripts.bench.tables import Figures, table
 from tests.standin import instant
@@ -35,17 +36,14 @@ Ask = Callable[[str, dict[str, Any]], Awaitable[bytes]]
 
 
 @contextlib.asynccontextmanager
-async def both_ways(command: Callable[[str], list[str]]) -> AsyncIterator[tuple[Ask, psutil.Process]]:
-    """Starts a server on a private socket, and a shield in front of it."""
+async def both_ways(command: Callable[[str], list[str]]) -> AsyncIterator[tuple[Ask, psutil.Process, psutil.Process]]:
+    """Starts a server on a private socket, and a shield in front of it. Gives both their processes."""
     private, listener = PrivateAddress(as_file=True), listen(Endpoint(host="127.0.0.1", port=0))
     path = str(private.address)
     urls = {"direct": "http://localhost", "shield": f"http://127.0.0.1:{listener.getsockname()[1]}"}
     sessions = {"direct": aiohttp.ClientSession(connector=aiohttp.UnixConnector(path, keepalive_timeout=2))}
     sessions["shield"] = aiohttp.ClientSession()
     shield = ProxyLink(listener, ProxyConfig(), path)
-    server = subprocess.Popen(
-        command(path), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
-    )
 
     async def ask(arm: str, body: dict[str, Any]) -> bytes:
         async with sessions[arm].post(urls[arm] + "/v1/chat/completions", json=body, raise_for_status=True) as answer:
@@ -53,22 +51,13 @@ async def both_ways(command: Callable[[str], list[str]]) -> AsyncIterator[tuple[
 
     try:
         await shield.start()
-        while True:
-            if server.poll() is not None:
-                sys.exit(f"the server ended with status {server.returncode}; run it by hand: {' '.join(command(path))}")
-            with contextlib.suppress(aiohttp.ClientError):
-                await ask("direct", {**CHAT, "max_tokens": 1})
-                break
-            await asyncio.sleep(0.2)
-        shield.up(ServerTraits())
-        yield ask, psutil.Process(shield.pid)
+        async with hooked_server(command(path), sessions["direct"]) as (server, key):
+            shield.up(ServerTraits(resume_key=key))
+            yield ask, psutil.Process(shield.pid), server
     finally:
         for session in sessions.values():
             await session.close()
         await shield.close()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, 9)
-        server.wait()
         remove(private.leftovers)
 
 
@@ -103,16 +92,20 @@ async def chunk_rate(ask: Ask, proxy: psutil.Process, rounds: int, streams: int 
     return {arm: statistics.median(rates[arm]) for arm in ARMS} | {"cpu": each, "memory": proxy.memory_info().rss}
 
 
-async def throughput(ask: Ask, proxy: psutil.Process, seconds: float, clients: int = 16, tokens: int = 16) -> Figures:
+async def throughput(
+    ask: Ask, proxy: psutil.Process, server: psutil.Process, seconds: float, clients: int = 16, tokens: int = 16
+) -> Figures:
     """Many short rounds: the ratio of two neighbours is steadier than that of two long runs."""
 
     async def one_round(arm: str) -> float:
         body = {**CHAT, "max_tokens": tokens, "ignore_eos": True}
-        began = time.perf_counter()
+        began, cpu = time.perf_counter(), cpu_seconds([server])
         bodies = await asyncio.gather(*(ask(arm, {**body, "stream": number % 2 == 0}) for number in range(clients)))
         assert all(b'"finish_reason":"length"' in body for body in bodies)
+        front_end[arm].append((cpu_seconds([server]) - cpu) / (clients * tokens))
         return time.perf_counter() - began
 
+    front_end: dict[str, list[float]] = {arm: [] for arm in ARMS}
     for arm in ARMS:
         await one_round(arm)
     times: dict[str, list[float]] = {arm: [] for arm in ARMS}
@@ -122,6 +115,7 @@ async def throughput(ask: Ask, proxy: psutil.Process, seconds: float, clients: i
             times[arm].append(await one_round(arm))
     ratios = [direct / shield for direct, shield in zip(*times.values(), strict=True)]
     return {arm: clients * tokens / statistics.mean(times[arm]) for arm in ARMS} | {
+        "front end": {arm: statistics.median(front_end[arm]) * 1e6 for arm in ARMS},
         "error": statistics.stdev(ratios) / len(ratios) ** 0.5,
         "cpu": (cpu_seconds([proxy]) - cpu) / sum(times["shield"]),
     }
@@ -129,7 +123,7 @@ async def throughput(ask: Ask, proxy: psutil.Process, seconds: float, clients: i
 
 async def on_stand_in(trials: int) -> Figures:
     count = REQUESTS_IN_A_TRIAL * trials
-    async with both_ways(lambda path: [sys.executable, instant.__file__, path]) as (ask, proxy):
+    async with both_ways(lambda path: [sys.executable, instant.__file__, path]) as (ask, proxy, _):
         return {
             "Whole answer": await latency(ask, CHAT, count),
             "One-token stream": await latency(ask, {**CHAT, "stream": True, "max_tokens": 1}, count),
@@ -140,13 +134,13 @@ async def on_stand_in(trials: int) -> Figures:
 async def on_real_vllm(seconds: float) -> Figures:
     real = real_vllm()
     command = [str(real.executable), "serve", str(real.smol), "--served-model-name", "m", *real.ARGS]
-    async with both_ways(lambda path: [*command, "--uds", path]) as (ask, proxy):
-        return {"tokens": await throughput(ask, proxy, seconds)}
+    async with both_ways(lambda path: [*command, "--uds", path]) as (ask, proxy, server):
+        return {"tokens": await throughput(ask, proxy, server, seconds)}
 
 
 def measure(effort: Effort) -> Figures:
     seconds = effort.seconds or SECONDS_FOR_A_TRIAL * effort.trials
-    return asyncio.run(on_stand_in(effort.trials)) | asyncio.run(on_real_vllm(seconds))
+    return asyncio.run(on_stand_in(effort.trials)) | asyncio.run(on_real_vllm(seconds)) | asyncio.run(resume.measure())
 
 
 def costs(figures: Figures) -> str:
@@ -165,7 +159,8 @@ def costs(figures: Figures) -> str:
         ),
         row("Chunks a second", chunks["direct"], chunks["shield"], 0, use=chunk_use),
         row("Tokens a second", tokens["direct"], tokens["shield"], 1, error, token_use),
+        row("CPU of vLLM's API server, µs a token", *(tokens["front end"][arm] for arm in ARMS), 0),
     )
 
 
-TABLES = {"shield": costs}
+TABLES = {"shield": costs, "resume": resume.costs}

@@ -1,4 +1,4 @@
-"""instant.py SOCKET: answers chat requests at once, with events as long as vLLM's. For timing the shield."""
+"""instant.py SOCKET: answers chat requests at once, with the events of a hooked vLLM. For timing the shield."""
 
 import asyncio
 import json
@@ -18,11 +18,11 @@ async def serve(path: str) -> None:
         body = await request.json() if request.body_exists else {}
         if not body.get("stream"):
             return web.json_response({"choices": [{"message": {"content": " word" * 50}, "finish_reason": "length"}]})
-        ids = body.get("return_token_ids")
+        entries = b': vguard [0,0,[0,[1234]," text"]]\n' if "X-Vguard-Resume" in request.headers else b""
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        await response.write(event({"delta": {"role": "assistant"}}, prompt_token_ids=[1234] * 60 if ids else None))
-        token = event({"delta": {"content": " word"}, "token_ids": [1234] if ids else None})
+        await response.write(event({"delta": {"role": "assistant"}}, prompt_token_ids=None))
+        token = entries + event({"delta": {"content": " word"}, "token_ids": None})
         for _ in range(body["max_tokens"]):
             await response.write(token)
             await asyncio.sleep(0)  # as an engine does, a token for every stream in turn
