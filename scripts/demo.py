@@ -1,5 +1,6 @@
 """The story that demo.sh tells: demo.py VLLM MODEL [ARGUMENTS OF VLLM]."""
 
+import json
 import os
 import queue
 import socket
@@ -14,6 +15,18 @@ import psutil
 
 VGUARD = str(Path(sys.executable).with_name("vguard"))
 START_TIMEOUT = 900
+TOOL = {
+    "name": "send_postcard",
+    "description": "Sends a postcard",
+    "strict": True,
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"type": "string", "maxLength": 20}, "text": {"type": "string", "maxLength": 80}},
+        "required": ["city", "text"],
+        "additionalProperties": False,
+    },
+}
+PIECES_BEFORE_THE_KILL = 4
 
 
 def tell(text: str) -> None:
@@ -61,11 +74,38 @@ def find_engine(guard: int) -> psutil.Process:
     return max(tree, key=lambda process: ("EngineCore" in " ".join(process.cmdline()), process.memory_info().rss))
 
 
+def call_a_tool_through_a_kill(port: int, guard: int) -> None:
+    body = {
+        "messages": [{"role": "user", "content": "Send a postcard to Paris that says how the weather is."}],
+        "tools": [{"type": "function", "function": TOOL}],
+        "tool_choice": {"type": "function", "function": {"name": TOOL["name"]}},
+        "max_tokens": 200,
+        "temperature": 0,
+        "stream": True,
+    }
+    url, pieces = f"http://127.0.0.1:{port}/v1/chat/completions", list[str]()
+    with httpx.stream("POST", url, json=body, trust_env=False, timeout=START_TIMEOUT) as answer:
+        for line in answer.raise_for_status().iter_lines():
+            chunk = json.loads(line.removeprefix("data: ")) if line.startswith("data: {") else {"choices": []}
+            if "error" in chunk:
+                sys.exit(f"The stream failed: {chunk['error']['message']}")
+            for call in (call for choice in chunk["choices"] for call in choice["delta"].get("tool_calls") or ()):
+                pieces.append(call["function"].get("arguments") or "")
+                if len(pieces) == PIECES_BEFORE_THE_KILL:
+                    print(f"So far: {TOOL['name']}({''.join(pieces)}")
+                    engine = find_engine(guard)
+                    tell(f"kill -9 {engine.pid}, the engine")
+                    engine.kill()
+    tell("The same stream, to its end")
+    print(f"{TOOL['name']}({json.dumps(json.loads(''.join(pieces)))})", flush=True)
+
+
 def main(vllm: str, model: str, *args: str) -> None:
     folder = Path(tempfile.mkdtemp(prefix="vguard-demo-"))
     log, port = folder / "vllm.log", free_port()
     env = {**os.environ, "VGUARD_VLLM": vllm, "VGUARD_STATE_DIR": str(folder)}
-    words = ["serve", model, "--host", "127.0.0.1", "--port", str(port), *args]
+    words = ["--shield", "serve", model, "--host", "127.0.0.1", "--port", str(port), *args]
+    words += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     tell(f"vguard {' '.join(words)}\n   (vLLM's own output goes to {log})")
     guard = subprocess.Popen(
         [VGUARD, *words], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
@@ -77,12 +117,8 @@ def main(vllm: str, model: str, *args: str) -> None:
         wait_until_serving(lines, log)
         tell("A completion")
         complete(port)
-        engine = find_engine(guard.pid)
-        tell(f"kill -9 {engine.pid}, the engine")
-        engine.kill()
-        wait_until_serving(lines, log)
-        tell("A completion again")
-        complete(port)
+        tell("A streamed tool call")
+        call_a_tool_through_a_kill(port, guard.pid)
         tell("vguard status")
         subprocess.run([VGUARD, "status"], env=env, check=False)
         tell("SIGTERM")

@@ -1,5 +1,6 @@
 #!/bin/bash
-# Shows vguard at work on real vLLM: a start, a completion, the engine killed, the diagnosis, a degraded restart.
+# Shows vguard at work on real vLLM: a start, a completion, and a streamed tool call during which the engine is killed.
+# The diagnosis and a degraded restart follow, and the call goes on.
 set -euo pipefail
 # shellcheck source=scripts/env.sh
 . "$(dirname "$0")/env.sh"
