@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from vguard.hooks.vguard_hooks import link
-from vguard.hooks.vguard_hooks.resume import check_engine, engine_core, front_end, transport
+from vguard.hooks.vguard_hooks.resume import check_engine, engine_core, entries, front_end, transport
 
 BODY = b'{"stream": true}'
 
@@ -125,3 +125,8 @@ def test_vguard_hears_that_vllm_has_chosen_its_other_engine(monkeypatch):
     for engine in (1, "other"):
         check_engine(int, SimpleNamespace(state=SimpleNamespace(engine_client=engine)))
     assert told == [{"installed": {"resume": "its engine is a str, not the V1 engine"}}]
+
+
+def test_an_entry_is_json_whatever_the_text_and_the_end():
+    ended = output(5, text='"\n\né\ud800', finish_reason="stop", stop_reason="]")
+    assert json.loads(entries.entry_of(2, ended)) == [2, 0, [0, [5], '"\n\né\ud800', None, "stop", "]"]]

@@ -8,11 +8,13 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import json
 import zlib
 from array import array
 from typing import Any
 
 _CACHE_COUNTS = ("num_cached_tokens", "num_cache_creation_tokens")  # they appear in usage
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def opening(output: Any) -> list[Any]:
@@ -21,16 +23,23 @@ def opening(output: Any) -> list[Any]:
     return [zlib.crc32(array("q", output.prompt_token_ids)), counts]
 
 
-def entry_of(output: Any) -> list[Any]:
-    """The prompt's logprobs, or 0, and then a delta for each choice."""
-    entry = [_listed(output.prompt_logprobs) if output.prompt_logprobs else 0]
+def opening_entry(prompt: int, output: Any) -> str:
+    return _encode([prompt, *opening(output)])
+
+
+def entry_of(prompt: int, output: Any) -> str:
+    """The prompt's number; its logprobs, or 0; and a delta for each choice.
+
+    This runs for every token, and the JSON encoder is slow to start on a list, so the usual fields go without it.
+    """
+    entry = f"[{prompt},{_encode(_listed(output.prompt_logprobs)) if output.prompt_logprobs else 0}"
     for choice in output.outputs:
-        delta = [choice.index, list(choice.token_ids), choice.text]
+        entry += f",[{choice.index},[{','.join(map(str, choice.token_ids))}],{_encode(choice.text)}"
         if choice.finish_reason is not None or choice.logprobs is not None:
             logprobs = None if choice.logprobs is None else _listed(choice.logprobs)
-            delta += [logprobs, choice.finish_reason, choice.stop_reason]
-        entry.append(delta)
-    return entry
+            entry += "," + _encode([logprobs, choice.finish_reason, choice.stop_reason])[1:-1]
+        entry += "]"
+    return entry + "]"
 
 
 class Delta:

@@ -92,8 +92,8 @@ def _record(output: Any, recorder: Recorder, prompt: int, *, is_first: bool) -> 
         if choice.finish_reason in ("abort", "error"):
             return recorder.notify("failed", choice.finish_reason)
     if is_first:
-        recorder.write([prompt, *entries.opening(output)])
-    return recorder.write([prompt, *entries.entry_of(output)])
+        recorder.entries.append(entries.opening_entry(prompt, output))
+    return recorder.entries.append(entries.entry_of(prompt, output))
 
 
 def _give_up(recorder: Recorder, error: Exception) -> None:

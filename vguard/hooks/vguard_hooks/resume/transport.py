@@ -20,7 +20,6 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _HEADER = b"x-vguard-resume"
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Recorder:
@@ -31,13 +30,9 @@ class Recorder:
         self.prompts = 0
         self.is_open = True
         self._send = send
-        self._entries: list[str] = []
+        self.entries: list[str] = []  # in JSON, and not yet sent
         self._notice = b""
         self._between_events = False
-
-    def write(self, entry: list[Any]) -> None:
-        if self.is_open:
-            self._entries.append(_encode(entry))
 
     def notify(self, kind: str, text: str) -> None:
         """Ends the journal, so only the first notice counts."""
@@ -59,9 +54,9 @@ class Recorder:
 
     def _unsent(self) -> bytes:
         unsent, self._notice = self._notice, b""
-        if self._entries:
-            unsent += b": vguard %b\n" % ",".join(self._entries).encode()
-            self._entries.clear()
+        if self.entries:
+            unsent += b": vguard %b\n" % ",".join(self.entries).encode()
+            self.entries.clear()
         return unsent
 
     async def send_notice(self) -> None:
@@ -71,7 +66,7 @@ class Recorder:
 
     def close(self) -> None:
         """A task that vLLM began during the request may keep this object for ever."""
-        self.is_open, self.earlier, self._entries = False, {}, []
+        self.is_open, self.earlier, self.entries = False, {}, []
 
 
 RECORDER: ContextVar[Recorder | None] = ContextVar("vguard_recorder", default=None)
