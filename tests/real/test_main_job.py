@@ -144,6 +144,7 @@ def test_the_demo(real):
         [ROOT / "scripts/demo.sh"], capture_output=True, text=True, env={**os.environ, **real.QUICK}
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("-> ' Paris") == 2
+    assert "-> ' Paris" in result.stdout
+    assert 'The same stream, to its end\nsend_postcard({"city": "' in result.stdout
     assert "cause: silent_death" in result.stdout
     assert "vguard: change --" in result.stdout

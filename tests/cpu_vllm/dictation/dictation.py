@@ -15,6 +15,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import unquote
 
@@ -94,6 +95,13 @@ def never_merge_outputs():
     """vLLM merges the outputs that a busy front end has not taken yet, which changes its count of reasoning tokens."""
     module = importlib.import_module("vllm.v1.engine.output_processor")
     if not hasattr(module, "RequestOutputCollector"):
+
+        def seemingly_empty():
+            queue = asyncio.Queue()
+            return SimpleNamespace(put_nowait=queue.put_nowait, get=queue.get, empty=lambda: True)
+
+        changed = SimpleNamespace(**{**vars(asyncio), "Queue": seemingly_empty})
+        importlib.import_module("vllm.v1.engine.async_llm").asyncio = changed
         return
     collector = module.RequestOutputCollector
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 from dataclasses import dataclass, field
 
@@ -24,7 +25,8 @@ DICTATION = ROOT / "tests/cpu_vllm/dictation"
 def serving(folder, real, *arguments, sees=False, options=()):
     model, guard = folder / "model", Guard(folder, real.executable)
     subprocess.run([real.python, DICTATION / "tiny_model.py", real.smol, model, *["--sees"] * sees], check=True)
-    env = {**real.QUICK, "PYTHONPATH": DICTATION, "DICTATION_MODEL": model, "DICTATION_HOLD": folder / "hold"}
+    path = os.pathsep.join(filter(None, (str(DICTATION), os.environ.get("PYTHONPATH"))))
+    env = {**real.QUICK, "PYTHONPATH": path, "DICTATION_MODEL": model, "DICTATION_HOLD": folder / "hold"}
     try:
         arguments = (*real.ARGS, "--served-model-name", "m", *arguments)
         running = guard.serve(*arguments, options=("--shield", *options), model=model, env=env)

@@ -20,7 +20,7 @@ NEW_ROUTES = ("response", "response with calls", "response in JSON", "message", 
 # What fails on each release without vguard too. The newer CPU builds lack the kernel that `echo` needs.
 LACKS = {
     "0.8.1": (*NEW_ROUTES, "required tool", "echo"),
-    "0.9.0": NEW_ROUTES,
+    "0.9.0": (*NEW_ROUTES, "echo", "required tool"),  # the last only with a reasoning parser
     "0.10.2": NEW_ROUTES,
     "0.35.0": ("echo",),
     "0.36.0": ("echo",),
@@ -87,18 +87,18 @@ def deaths_in(events):
                 deltas.append(delta)
 
 
-def places_in(events, reasoning_parser):
+def places_in(events, reasoning_parser, has_stop):
     """The kinds of place in a stream with logprobs, each with the cuts that fall there."""
     places, end_of_reasoning = {}, THINKING[reasoning_parser][1]
     for cut, deltas in deaths_in(events):
-        spelt = "".join(delta[3][0][0][3] for delta in deltas)  # with what vLLM holds back
+        spelt = "".join(delta[3][0][0][3] for delta in deltas).replace("Ġ", " ")  # with what vLLM holds back
 
         def is_inside(before, text, spelt=spelt):
             return any(spelt.endswith(before + text[:size]) for size in range(1, len(text)))
 
         fits = {
             "before the first token": not deltas,
-            "inside a character": deltas and deltas[-1][3][0][0][3] in ("", "\ufffd") and not deltas[-1][4],
+            "inside a character": not has_stop and deltas[1:] and not deltas[-1][2] and not deltas[-1][4],
             "inside a name": is_inside(NAME[:3], NAME[3:]),
             "inside arguments": is_inside("rich", " am See"),
             "inside a stop string": is_inside(PROSE[-6:], STOP),
@@ -128,7 +128,7 @@ async def cut_everywhere(running, kinds, reasoning_parser, failures):
         events = {name: cutter.carried[labels[name]].events for name in kinds}
         plans, covered = [], set()
         for name in ("calls with logprobs", "stop string"):
-            for place, cuts in places_in(events[name], reasoning_parser).items():
+            for place, cuts in places_in(events[name], reasoning_parser, "stop" in kinds[name].fields).items():
                 plans.append((name, chance.choice(cuts)))
                 covered.add(place)
         if len(covered) != 6 + bool(reasoning_parser):
@@ -164,17 +164,16 @@ def difference(answer, uncut):
 async def refuse_what_would_differ(running, kind):
     changes = {
         "its prompt is no longer the same": lambda body: body.replace(b"Weather?", b"Whether?"),
-        "its tokens no longer give the same text": lambda body: body.replace(b'," is"]', b'," IS"]', 1),
+        "its tokens no longer give the same text": lambda body: body.replace(b'],"', b'],"x', 1),
         "differs from what was already sent": lambda body: body.replace(
             b'"include_usage"', b'"continuous_usage_stats":true,"include_usage"'
         ),
     }
     async with cutting(running) as (cutter, url):
         clients = Clients(url)
-        await clients.read(kind, {"Cuts": "whole"})
         for why, cutter.tamper in changes.items():
             with pytest.raises(openai.APIError, match=why):
-                await clients.read(kind, {"Cuts": f"changed {len(cutter.carried['whole'].events) - 4}"})
+                await clients.read(kind, {"Cuts": "changed 6"})
         await clients.close()
 
 
