@@ -116,10 +116,11 @@ def test_the_dashboards_queries_are_valid(tmp_path):
 
 
 def test_the_dashboard_draws_each_restart_once_also_just_after_vguard_started(tmp_path):
+    """The first vguard started before the first point, but was scraped only after it."""
     (query,) = [query for query in queries() if query.startswith("sum by (cause)")]
     series = {
-        'vguard_restarts_total{instance="a",cause="hang"}': "0 1x10 2x9 0 1x10",
-        'vguard_start_time_seconds{instance="a"}': "1x21 1320x11",
+        'vguard_restarts_total{instance="a",cause="hang"}': "_ 1x10 2x9 0 1x10",
+        'vguard_start_time_seconds{instance="a"}': "_ 0x20 1320x11",
     }
     bar = [{"labels": '{cause="hang"}', "value": 1}]
     test = {
