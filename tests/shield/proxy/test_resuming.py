@@ -58,6 +58,7 @@ async def test_only_the_shield_asks_for_a_resume_with_the_key_of_the_start_that_
     ("route", "options", "why"),
     [
         (CHAT, {"traits": ServerTraits()}, "hook is no longer in force"),
+        (CHAT, {"traits": ServerTraits(resume_key="secret", model="another")}, "serves another model"),
         (RESPONSES, {"fields": {"tools": [{"type": "web_search_preview"}]}}, "depends on state in the server"),
         (MESSAGES, {}, "no room to keep its output"),
     ],

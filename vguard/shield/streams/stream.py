@@ -110,6 +110,8 @@ class Stream:
 
     def obstacle_at(self, traits: ServerTraits) -> str | None:
         """Why it cannot go on at the vLLM that has come next. `self.plan.traits` are those of the first."""
+        if not isinstance(self.plan, str) and self.plan.traits.model != traits.model:
+            return "vLLM now serves another model"
         if isinstance(self.plan, JournalPlan) and traits.resume_key is None:
             return "vguard's resume hook is no longer in force"
         return None
