@@ -189,9 +189,9 @@ def test_another_user_sees_the_status_and_nothing_more(guard, standin):
         standin.crash(GPU_OOM)
         running.wait_until_serving(2)
         wait_for(lambda: "serving for" in as_nobody("status").stdout, "the status")
-        refused = [as_nobody(word) for word in ("incidents", "restart", "reset")]
+        refused = [as_nobody(word) for word in ("incidents", "restart", "reset", "reload", "stop")]
         Path(root, "one/control.sock").chmod(0o666)  # as on a file system that has no modes
-        refused.append(as_nobody("restart"))
-        assert [(result.returncode, "owner and root" in result.stderr) for result in refused] == [(2, True)] * 4
-        assert (running.stop(), len(standin.starts)) == (0, 2)
+        refused += map(as_nobody, ("restart", "reload", "stop"))
+        assert [(result.returncode, "owner and root" in result.stderr) for result in refused] == [(2, True)] * 8
+        assert (running.complete().status_code, running.stop(), len(standin.starts)) == (200, 0, 2)
         assert running.status()["degraded"]
