@@ -249,7 +249,7 @@ class Settings:
         frozenset(), _rule_ids, "RULE,...", "none", "Preflight rules to leave out, or `all`."
     )
     admin: tuple[str, int] | None = _option(
-        None, _address, "HOST:PORT", "off", "Where to serve /livez, /readyz, /status and /metrics, read-only."
+        None, _address, "HOST:PORT", "off", "Where to serve /livez, /readyz, /acceptz, /status and /metrics, read-only."
     )
     webhook: str | None = _option(None, _url, "URL", "off", "Gets incidents, recoveries, warnings and give-ups.")
     shield: bool = _option(False, _switch, None, "off", "Own the serving port and carry requests across restarts.")

@@ -21,6 +21,7 @@ from vguard.report.metrics import render_metrics
 CONFIGS = ROOT / "configs"
 UNIT = CONFIGS / "systemd/vguard@.service"
 MANIFEST = CONFIGS / "kubernetes/vguard.yaml"
+ONE_REPLICA = CONFIGS / "kubernetes/one-replica.yaml"
 COMPOSE = CONFIGS / "docker/compose.yaml"
 ALERTS = CONFIGS / "monitoring/alerts.yaml"
 DASHBOARD = CONFIGS / "monitoring/dashboard.json"
@@ -91,6 +92,15 @@ def test_the_pod_is_wired_to_vguard():
     assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
     assert str(settings.state_dir) in mounted
     assert pod["terminationGracePeriodSeconds"] > settings.stop_timeout
+
+
+def test_the_manifest_for_one_replica_differs_only_by_the_shield_and_its_probe():
+    documents = list(yaml.safe_load_all(ONE_REPLICA.read_text()))
+    (container,) = documents[0]["spec"]["template"]["spec"]["containers"]
+    added, probe = container["env"].pop(0), container["readinessProbe"]["httpGet"]
+    assert (settings_from({}, {added["name"]: added["value"]}).shield, probe["path"]) == (True, "/acceptz")
+    probe["path"] = "/readyz"
+    assert documents == list(yaml.safe_load_all(MANIFEST.read_text()))
 
 
 @pytest.mark.parametrize("status", [STARTING, EVENTFUL], ids=["starting", "eventful"])

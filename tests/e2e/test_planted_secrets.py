@@ -76,7 +76,7 @@ def test_no_secret_reaches_anything_that_vguard_writes(guard, standin, tmp_path,
         for start in (1, 2, 3):
             running.wait_until_serving(start)
             systemd.take()  # its queue is short
-            for route in ("/livez", "/readyz", "/status", "/metrics"):
+            for route in ("/livez", "/readyz", "/acceptz", "/status", "/metrics"):
                 places[f"{route} {start}"] = httpx.get(f"http://{admin}{route}", trust_env=False, timeout=60).text
             with pytest.raises(httpx.TransportError):
                 running.client.post("/v1/completions", json={}, headers={"Authorization": f"Bearer {SECRETS['flag']}"})

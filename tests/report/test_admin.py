@@ -53,11 +53,25 @@ def on_port():
 
 def test_alive_in_every_state_and_ready_only_while_serving(on_port):
     async def scenario(port):
-        assert [(await port.ask(path))[0] for path in ROUTES] == [200, 503, 503, 503]
+        assert [(await port.ask(path))[0] for path in ROUTES] == [200, 503, 503, 503, 503]
         for state in get_args(PublicState):
             port.server.show(replace(SERVING, state=state))
             assert (await port.ask("/livez"))[0] == 200
             assert await port.ask("/readyz?verbose") == (200 if state == "serving" else 503, f"{state}\n".encode())
+
+    on_port(scenario)
+
+
+def test_it_accepts_while_serving_and_while_a_shield_holds_for_a_vllm_that_has_served(on_port):
+    async def accepts(port, state, holds_requests):
+        port.server.show(replace(SERVING, state=state, holds_requests=holds_requests))
+        return {200: True, 503: False}[(await port.ask("/acceptz"))[0]]
+
+    async def scenario(port):
+        assert [await accepts(port, state, True) for state in ("starting", "restarting")] == [False, False]
+        assert await accepts(port, "serving", False)
+        for holds, states in ((False, ["serving"]), (True, ["serving", "restarting"])):
+            assert [state for state in get_args(PublicState) if await accepts(port, state, holds)] == states
 
     on_port(scenario)
 

@@ -112,6 +112,8 @@ class Status:
     shield: Mapping[str, int] | None = None  # counts of what the shield did, by `shield.config.COUNTS`
     resumes: Literal["all", "plain_text"] | None = None  # which streams the shield resumes, once vLLM has served
     resumes_reason: str | None = None  # why not all
+    holds_requests: bool = False  # a working shield keeps requests waiting while vLLM is down
+    reloading: bool = False  # a reload or requested restart is under way, or its rollback
     isolating: int = 0  # suspects that the shield runs one at a time, while other requests wait
     quarantine: tuple[Quarantined, ...] = ()
     vllm_pid: int | None = None

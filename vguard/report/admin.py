@@ -18,7 +18,7 @@ from vguard.report.reporter import Reporter
 if TYPE_CHECKING:
     from aiohttp import web
 
-ROUTES = ("/livez", "/readyz", "/status", "/metrics")
+ROUTES = ("/livez", "/readyz", "/acceptz", "/status", "/metrics")
 # Idle clients must not use up the descriptors that the next start of vLLM needs.
 MAX_CONNECTIONS = 128
 _REBIND_SECONDS = 1.0
@@ -34,6 +34,7 @@ class AdminServer(Reporter):
         self._host = host
         self._port = port
         self._status: Status | None = None
+        self._has_served = False
         self._listener: asyncio.Server | None = None
         self._rebinding: asyncio.Task[None] | None = None
         self._connections: list[web.RequestHandler] = []
@@ -60,6 +61,7 @@ class AdminServer(Reporter):
 
     def show(self, status: Status) -> None:
         self._status = status
+        self._has_served = self._has_served or status.state == "serving"
 
     async def close(self) -> None:
         if self._rebinding is not None:
@@ -101,8 +103,10 @@ class AdminServer(Reporter):
             return web.Response(text="alive\n")
         if status is None:
             return web.Response(status=503, text="starting\n")
-        if request.path == "/readyz":
-            return web.Response(status=200 if status.state == "serving" else 503, text=f"{status.state}\n")
+        if request.path in ("/readyz", "/acceptz"):
+            holds = status.state == "restarting" and status.holds_requests and self._has_served
+            passes = status.state == "serving" or (holds and request.path == "/acceptz")
+            return web.Response(status=200 if passes else 503, text=f"{status.state}\n")
         if request.path == "/status":
             return web.json_response(status_document(status))
         return web.Response(body=render_metrics(status), headers={"Content-Type": CONTENT_TYPE})

@@ -1,15 +1,17 @@
 """The shield as the supervisor sees it. Without --shield, or where it cannot work, every method does nothing."""
 
+import asyncio
 import logging
 import os
 import sys
 import time
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import psutil
 
+from vguard.aio import in_thread
 from vguard.core.failure import Cause, Diagnosis, Hint
 from vguard.core.launch import Launch
 from vguard.core.status import Quarantined
@@ -22,6 +24,7 @@ from vguard.shield.link import ProxyLink, ShieldUnavailable
 from vguard.shield.proxy.process import remove
 from vguard.shield.route import Placed, Route
 from vguard.shield.sockets import PrivateAddress, listen
+from vguard.shield.tls import server_context
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ _NOT_FROM_REQUESTS = (
     Cause.CORRUPT_OUTPUT,  # it is found some time after it began, so the requests then in flight are no suspects
 )
 _FIXED_TLS = ("--ssl-ca-certs", "--ssl-cert-reqs", "--ssl-ciphers")
+_TLS_TIMEOUT = 5.0
 
 
 def crash_for_requests(diagnosis: Diagnosis, incident_id: str) -> EngineCrash | None:
@@ -72,6 +76,10 @@ class ShieldHandle:
     @property
     def owns_port(self) -> bool:
         return self._shield is not None
+
+    @property
+    def can_hold(self) -> bool:
+        return self._shield is not None and not self._shield.failed
 
     @property
     def counts(self) -> Mapping[str, int] | None:
@@ -152,8 +160,21 @@ class ShieldHandle:
             return reason
         if isinstance(self._private[0].address, str) and not placement.takes_socket_file(new):
             return "this vLLM cannot listen on a socket file"
-        changed = [flag for flag in _FIXED_TLS if old.get(flag) != new.get(flag)]
-        return f"it cannot change {', '.join(changed)} while it runs" if changed else None
+        if changed := [flag for flag in _FIXED_TLS if old.get(flag) != new.get(flag)]:
+            return f"it cannot change {', '.join(changed)} while it runs"
+        return None
+
+    async def why_no_tls(self, launch: Launch) -> str | None:
+        """vLLM never sees these files behind the shield, so its start would not show that they are unusable."""
+        if self._shield is None or (files := placement.tls_of(launch)) is None:
+            return None
+        try:
+            await asyncio.wait_for(in_thread(partial(server_context, files)), _TLS_TIMEOUT)
+        except asyncio.TimeoutError:
+            return None
+        except OSError as error:
+            return str(error)
+        return None
 
     def forward_requests(self, route: Route | None, *, keeps_former: bool) -> None:
         if self._shield and route:

@@ -41,6 +41,8 @@ def current_status(
         shield=shield.counts,
         resumes=shield.resumes,
         resumes_reason=shield.why_no_resume_hook,
+        holds_requests=shield.can_hold and not awaits_restore,
+        reloading=bool(state.reload or state.failed_reload),
         isolating=shield.isolating,
         quarantine=shield.quarantine,
         gpus=gpus,
