@@ -1,14 +1,18 @@
 """`vguard reload`, `restart` and `stop`, end to end on the stand-in."""
 
 import os
+import re
 import signal
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import pytest
+import trustme
 
 from tests.standin.endings import ENGINE_BUG, GPU_OOM
-from tests.support import wait_for
+from tests.support import free_port, wait_for
 from tests.support.next_start import Clients, serving_start, status_of
 
 SHIELD, SPARE = ["--shield"], ["--spare-gpus", "1"]
@@ -148,3 +152,55 @@ def test_the_stop_command_returns_once_vguard_has_ended(guard, standin):
     assert guard.run("stop", str(running.port)).returncode == 0
     assert standin.living() == []
     assert (status_of(running)["state"], running.wait(), guard.run("stop").returncode) == ("stopped", 0, 0)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(("model", "goes_on"), [("some/model", True), ("another/model", False)])
+def test_a_stream_that_outlasts_the_drain_goes_on_only_with_the_same_model(guard, standin, model, goes_on):
+    admin = f"127.0.0.1:{free_port()}"
+    standin.script({}, {"hold": True})
+    running = serve(guard, options=[*SHIELD, "--no-hooks", "--drain-timeout", "0.2", "--admin", admin])
+    asked = {"prompt": "Once", "max_tokens": 400, "temperature": 0, "stream": True}
+    with ThreadPoolExecutor() as pool, running.client.stream("POST", "/v1/completions", json=asked) as answer:
+        pieces = answer.iter_text()
+        text = next(pieces)
+        os.kill(standin.starts[0]["children"][0], signal.SIGSTOP)
+        reloading = pool.submit(reload, running, "--seed", "7", model=model)
+        standin.wait_for_start(2)
+        probes = [httpx.get(f"http://{admin}/{route}", trust_env=False).status_code for route in ("readyz", "acceptz")]
+        standin.release()
+        text += "".join(pieces)
+    assert (reloading.result().returncode, probes) == (0, [503, 200])
+    assert (text.count(" word") == 400, "serves another model" in text) == (goes_on, not goes_on), text[-400:]
+
+
+def test_a_name_may_follow_and_a_refusal_can_be_overridden(guard, standin):
+    running = serve(guard, "--seed", "7", options=["--name", "chat"])
+    standin.crash(GPU_OOM)
+    running.wait_until_serving(2)
+    named = guard.run("--shield", "reload", "chat")
+    assert (named.returncode, "changes nothing: --shield" in named.stderr) == (0, True)
+    assert standin.starts[2]["argv"] == standin.starts[1]["argv"]
+
+    words = ["reload", "--name", "chat", "some/model", "--host", "127.0.0.1", "--port", running.port]
+    words += ["--chat-template", "/nonexistent/template.jinja"]
+    refused = guard.run(*words)
+    assert refused.returncode == 78
+    forced = guard.run(*re.search(r"vguard (--skip-check \S+) reload", refused.stderr)[1].split(), *words)
+    assert (forced.returncode, "without the remedies of the old" in forced.stderr) == (0, True), forced.stderr
+
+
+@pytest.mark.lengthy
+def test_the_shield_takes_up_a_new_certificate_on_its_socket_and_refuses_a_broken_one(guard, standin, tmp_path):
+    authorities, socket = [trustme.CA(), trustme.CA()], tmp_path / "s"
+    for at, authority in enumerate(authorities):
+        authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / f"{at}.pem")
+    (tmp_path / "broken.pem").write_text("half a certificate")
+    words = ["some/model", "--uds", socket, "--ssl-certfile"]
+    guard.start("--shield", "serve", *words, tmp_path / "0.pem").wait_until_serving()
+    refused = guard.run("reload", *words, tmp_path / "broken.pem")
+    assert (refused.returncode, "TLS files" in refused.stderr, len(standin.starts)) == (78, True, 1)
+    assert guard.run("reload", *words, tmp_path / "1.pem").returncode == 0
+    authorities[1].configure_trust(context := ssl.create_default_context())
+    with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket), verify=context), trust_env=False) as client:
+        assert client.get("https://localhost/v1/models").status_code == 200

@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import time
 
 import pytest
 
 from tests.deploy.listeners import NotifySocket
-from tests.deploy.manager import Manager
+from tests.deploy.manager import ENV, Manager
 from tests.deploy.sandbox import STRANGER, inside, standin_processes
 from tests.deploy.tools import succeed
 from tests.standin.endings import GPU_OOM
@@ -93,6 +94,34 @@ def test_the_unit_under_real_systemd(service, standin):
     manager.systemctl("stop")
     manager.wait_for(ActiveState="inactive", Result="success")
     assert not any(map(is_running, processes))
+
+
+@pytest.mark.lengthy
+def test_systemctl_reload_takes_up_edited_arguments_however_long_that_takes(service, standin, tmp_path):
+    standin.script({}, {"hold": True}, {"fail": GPU_OOM}, {})
+    manager, file = service(), tmp_path / "llama.env"
+    first = manager.wait_for(ActiveState="active")
+    with open(tmp_path / "units/vguard@.service", "a") as unit:
+        unit.write("TimeoutStartSec=8\n")
+    succeed(*inside(manager.init, STRANGER), "systemctl", "--user", "daemon-reload", env=ENV)
+    example = file.read_text()
+
+    file.write_text(example.replace(" --port", " --seed 7 --port") + "VLLM_API_KEY=sesame-123456\n")
+    manager.systemctl("reload", "--no-block")
+    assert "7" in standin.wait_for_start(2)["argv"]
+    time.sleep(8)  # systemd's own limit has to pass
+    assert manager.show()["ActiveState"] == "reloading"
+    standin.release()
+    manager.wait_for(ActiveState="active", ReloadResult="success")
+    log = manager.log.read_text()
+    assert ("differ from vguard's: VLLM_API_KEY\n" in log, "sesame" in log, "last until" in log) == (True, False, False)
+
+    for words in ("--max-num-seqs many", "--seed 13"):  # refused, and rolled back
+        file.write_text(example.replace(" --port", f" {words} --port"))
+        with pytest.raises(AssertionError, match="Job for"):
+            manager.systemctl("reload")
+        manager.wait_for(ActiveState="active", MainPID=first["MainPID"], Result="success")
+    assert [start["argv"] == standin.starts[1]["argv"] for start in standin.starts] == [False, True, False, True]
 
 
 def test_real_systemd_does_not_retry_a_hopeless_launch(service):

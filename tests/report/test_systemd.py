@@ -54,6 +54,13 @@ def test_a_start_that_never_serves_is_never_ready(systemd, connect):
     assert len(systemd.values("EXTEND_TIMEOUT_USEC")) == 2
 
 
+def test_a_reload_gets_more_time_for_as_long_as_it_is_under_way(systemd, connect):
+    reporter = connect()
+    for status in (SERVING, *(replace(each, reloading=True) for each in (SERVING, SERVING, RESTARTING)), SERVING):
+        reporter.show(status)
+    assert ["EXTEND_TIMEOUT_USEC" in told for told in systemd.take()] == [False, True, True, True, False]
+
+
 def test_only_progress_earns_more_time(systemd, connect):
     reporter = connect()
     extended = []

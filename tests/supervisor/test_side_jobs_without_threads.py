@@ -63,10 +63,13 @@ def test_the_writer_and_the_control_socket_outlast_a_limit_of_any_length(tmp_pat
     monkeypatch.setitem(in_thread.__kwdefaults__, "thread_timeout", 0)
     store = InstanceStore.open(tmp_path, "llama", {})
 
+    async def echo(order, progress):
+        return control.OrderResult(order.verb)
+
     async def scenario():
         journal = Journal("llama", store, [], Scrubber(None))
         with no_threads():
-            jobs = [asyncio.create_task(job) for job in (journal.write_store(), control.serve_control(store, str))]
+            jobs = [asyncio.create_task(job) for job in (journal.write_store(), control.serve_control(store, echo))]
             journal.save(HISTORY)
             await until(lambda: len(said) == len(jobs), "each to report the limit")
         await until(store.load_history, "the history to be written")
@@ -74,7 +77,7 @@ def test_the_writer_and_the_control_socket_outlast_a_limit_of_any_length(tmp_pat
 
     def restart():
         with contextlib.suppress(control.NobodyListens):
-            return control.order(store.folder, "restart")
+            return control.order(store.folder, control.Order("restart")).text
 
     with contextlib.closing(store):
         assert asyncio.run(scenario()) == "restart"

@@ -1,4 +1,4 @@
-"""systemd's notify protocol: readiness, a status line, more time for a start, and the watchdog."""
+"""systemd's notify protocol: readiness, a status line, more time for a start or reload, and the watchdog."""
 
 import os
 import socket
@@ -50,6 +50,8 @@ class SystemdReporter(Reporter):
         progress = (status.state, status.restarts, status.stage, status.progressed_at)
         if status.state in ("starting", "restarting") and "READY" not in self._told and progress != self._progress:
             fields["EXTEND_TIMEOUT_USEC"] = str(int(self._extension * 1e6))
+        elif status.reloading:  # `systemctl reload` has TimeoutStartSec= too. vguard's own limits end a stuck one
+            fields["EXTEND_TIMEOUT_USEC"] = str(int(_MARGIN * 1e6))
         if self._watchdog:
             fields["WATCHDOG"] = "1"
 

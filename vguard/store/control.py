@@ -1,7 +1,8 @@
 """The socket behind `vguard reload`, `restart`, `stop` and `reset`, for the instance's owner and root alone.
 
 A client sends one line: a word, then perhaps a space and a JSON object. It gets JSON objects, one on each line: any
-number with `progress`, then the answer. `status` is answered too, for when the status file cannot be written.
+number with `progress` (null as a sign of life), then the answer. `status` is answered too, for when the status file
+cannot be written.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vguard.aio import in_thread
+from vguard.aio import BackgroundJobs, in_thread
 from vguard.core.documents import Document
 from vguard.host.peer import peer_user
 from vguard.store import paths
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 VERBS = ("reload", "restart", "stop", "reset")
 
 _TIMEOUT = 10.0
-_CHECK_TIMEOUT = 40.0  # for the preflight of a restart
+_CHECK_TIMEOUT = 40.0  # of silence, such as for the preflight of a restart
+_SIGN_OF_LIFE = 2.0
 _LONGEST_LINE = 2**20
 _RECHECK = 2.0
 
@@ -37,6 +39,7 @@ class Order:
     verb: str
     words: tuple[str, ...] | None = field(default=None, repr=False)  # vLLM's new arguments
     waits: bool = False
+    skip_check: frozenset[str] = frozenset()  # rules to leave out, beside those that the instance does
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,16 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
             if not writer.is_closing() and writer.transport.get_write_buffer_size() < _LONGEST_LINE:
                 writer.write(json.dumps(reply).encode() + b"\n")
 
+        async def show_life() -> None:
+            while True:
+                await asyncio.sleep(_SIGN_OF_LIFE)
+                send({"progress": None})
+
+        jobs = BackgroundJobs()
         try:
             line = await asyncio.wait_for(reader.readline(), _TIMEOUT)
+            if b" {" in line:  # an earlier vguard's command sends no object, and reads one line only
+                jobs.start("answering an order", show_life)
             send(await _reply(line, peer_user(writer.get_extra_info("socket")), store, handler, send))
             await asyncio.wait_for(writer.drain(), _TIMEOUT)
             if line.startswith(b"stop "):  # the client waits for the end of the connection, which is vguard's own
@@ -77,6 +88,7 @@ async def serve_control(store: "InstanceStore", handler: Handler) -> None:
         except (OSError, ValueError, asyncio.TimeoutError):
             pass  # the client left, stalled or sent too much
         finally:
+            jobs.cancel()
             writer.close()
 
     path = store.folder / paths.CONTROL
@@ -104,7 +116,8 @@ async def _reply(
     try:
         fields = json.loads(rest or "{}")
         words = None if fields.get("words") is None else tuple(map(str, fields["words"]))
-        result = await handler(Order(verb, words, bool(fields.get("waits"))), lambda text: send({"progress": text}))
+        asked = Order(verb, words, bool(fields.get("waits")), frozenset(map(str, fields.get("skip_check", ()))))
+        result = await handler(asked, lambda text: send({"progress": text}))
     except ControlDeclined as declined:
         return {"error": str(declined)}
     except Exception as error:
@@ -163,11 +176,12 @@ def _abstract_name(folder: Path) -> str:
 def order(folder: Path, what: Order, progress: Callable[[str], None] = lambda text: None) -> OrderResult:
     """Have the vguard that runs in `folder` do `what`, and return its answer."""
     # Without the object, an earlier vguard that still runs understands it too.
-    fields = f" {json.dumps({'words': what.words, 'waits': what.waits})}" if what.waits else ""
+    details = {"words": what.words, "waits": what.waits, "skip_check": sorted(what.skip_check)}
+    fields = f" {json.dumps(details)}" if any(details.values()) else ""
     if len(fields) >= _LONGEST_LINE - len(what.verb):
         raise ControlDeclined("the arguments are longer than 1 MiB; put them in a --config file")
     timeout = _TIMEOUT if what.verb == "reset" else _CHECK_TIMEOUT
-    reply = _ask(folder, what.verb + fields, None if what.waits else timeout, progress)
+    reply = _ask(folder, what.verb + fields, timeout, progress)
     return OrderResult(str(reply.get("message", "")), int(reply.get("exit_status", 0)))
 
 
@@ -179,7 +193,7 @@ def live_status(folder: Path) -> Document | None:
     return document if isinstance(document, dict) else None
 
 
-def _ask(folder: Path, line: str, timeout: float | None, progress: Callable[[str], None]) -> Document:
+def _ask(folder: Path, line: str, timeout: float, progress: Callable[[str], None]) -> Document:
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answers:
         connection.settimeout(_TIMEOUT)
         try:
@@ -187,12 +201,13 @@ def _ask(folder: Path, line: str, timeout: float | None, progress: Callable[[str
             connection.sendall(line.encode() + b"\n")
             connection.settimeout(timeout)
             while "progress" in (reply := json.loads(answers.readline(_LONGEST_LINE))):
-                progress(str(reply["progress"]))
+                if reply["progress"] is not None:
+                    progress(str(reply["progress"]))
             if line.startswith("stop ") and "error" not in reply:
                 with contextlib.suppress(ConnectionError):
                     answers.read()
         except (TimeoutError, BlockingIOError):
-            raise ControlDeclined(f"it did not answer in {timeout or _TIMEOUT:g} s; is it stopped?") from None
+            raise ControlDeclined(f"it did not answer in {connection.gettimeout():g} s; is it stopped?") from None
         except (OSError, ValueError, TypeError):
             raise EndedMeanwhile("it closed the connection without an answer") from None
     if not isinstance(reply, dict) or "error" in reply:

@@ -28,7 +28,6 @@ from vguard.supervisor.starts import Starts
 log = logging.getLogger(__name__)
 
 READ_TIMEOUT = 20.0
-NOT_FOR_EVER = "the new arguments last until vguard ends; put them in the unit or start script to keep them"
 
 ReadLaunch = Callable[[Sequence[str] | None], tuple[Launch, Install]]  # from vLLM's arguments; None for the first
 
@@ -75,20 +74,26 @@ class Orders:
             return OrderResult("it is already stopping", exits.TRY_LATER if order.waits else exits.OK)
         try:
             async with self._checking:
-                reload = await self._check(order)
-                is_unchanged = await self._starts.has_prepared(reload.asked)
+                present = None
+                while present is not self._state().asked:  # an earlier reload may end meanwhile, and is not undone
+                    present = self._state().asked
+                    reload = await self._check(order)
+                    is_unchanged = await self._starts.has_prepared(reload.asked)
                 ended = self._awaited[reload.asked.number] = asyncio.get_running_loop().create_future()
                 self._post(events.ReloadAsked(reload, is_unchanged))
         except (exits.Refusal, FailsPreflight) as refusal:
-            return OrderResult(f"{refusal}\nthe {order.verb} is refused, and nothing was touched", exits.HOPELESS)
+            text = f"{refusal}\nthe {order.verb} is refused, and nothing was touched"
+            if isinstance(refusal, FailsPreflight):
+                text += f". To try it all the same: vguard --skip-check {refusal.rules} {order.verb} ..."
+            return OrderResult(text, exits.HOPELESS)
         if not order.waits:
             return OrderResult("restarting")
         answer = await ended
-        has_new_words = order.words is not None and answer.status == exits.OK
-        return OrderResult(f"{answer.text}; {NOT_FOR_EVER}" if has_new_words else answer.text, answer.status)
+        return OrderResult(answer.text, answer.status)
 
     async def _check(self, order: Order) -> Reload:
         settings, old = self._config.settings, self._state().asked.base
+        settings = replace(settings, skip_check=settings.skip_check | order.skip_check)
         if order.words is not None and old.opaque:
             raise exits.Refusal("vLLM's arguments cannot be seen in this command, so they cannot be replaced")
         words = None if old.opaque else old.words if order.words is None else order.words
@@ -104,10 +109,14 @@ class Orders:
         facts = replace(facts, shm_free=self._state().asked.facts.shm_free)
         asked = check_launch(settings, launch, facts, number=next(self._numbers))
         self._check_address(old, launch)
+        if why := await self._shield.why_no_tls(launch):
+            raise exits.Refusal(f"the TLS files cannot be loaded: {why}. Check --ssl-certfile and --ssl-keyfile.")
         state = self._state()
         self._starts.sources[asked.number] = sources
         is_same = fingerprint(asked.base) == state.history.fingerprint
         history = None if is_same else resumed(None, asked.base, settings.degrade)[0]
+        if history and (remedies := ", ".join(change.name for change in state.history.degraded)):
+            log.warning(f"the new launch starts without the remedies of the old ({remedies}), since it differs")
         return Reload(asked, history, is_restart=order.verb == "restart")
 
     def _read_files(self, words: Sequence[str] | None) -> tuple[Launch, Sources]:
