@@ -23,7 +23,7 @@ def register() -> None:
     with contextlib.suppress(OSError):  # vguard then does without the hooks
         link.tell(installed=unfit)
     if link.SETUP["parks"] and unfit["park"]:
-        link.wait_to_be_ended()  # going on would take the GPUs of the start that serves
+        link.wait_for_release()  # going on would take the GPUs of the start that serves
 
 
 def _install(name: str) -> str | None:

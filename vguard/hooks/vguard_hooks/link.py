@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -58,5 +59,11 @@ def orders() -> Iterator[dict[str, Any]]:
     return read()
 
 
-def wait_to_be_ended() -> None:
-    threading.Event().wait()
+def wait_for_release() -> None:
+    """In a process that has nothing else to take orders."""
+    with contextlib.suppress(OSError):
+        for order in orders():
+            tell(answer=None)
+            if "release" in order:
+                return
+    threading.Event().wait()  # only an order releases, not the loss of the connection

@@ -32,6 +32,11 @@ class _Parking:
         self._for_worker: queue.SimpleQueue[dict[str, Any]] | None = None
         self._binds: list[Callable[[], None]] = []
         self._binding = threading.Lock()
+        os.register_at_fork(after_in_child=self._leave_binding_to_parent)
+
+    def _leave_binding_to_parent(self) -> None:
+        """The two share the socket, which can be bound only once."""
+        self._binds, self._binding = [], threading.Lock()
 
     def find_spec(self, name: str, *_: object) -> None:
         """As an import hook, which finds nothing."""
@@ -57,7 +62,7 @@ class _Parking:
             link.tell(answer=[name for name in list(self._imported) if is_safe and name in sys.modules])
         elif "import" in order:
             for name in order["import"]:
-                with contextlib.suppress(Exception):  # vLLM will meet the same error, if it needs the module
+                with contextlib.suppress(Exception, SystemExit):  # vLLM will meet the same, if it needs the module
                     importlib.import_module(name)
             gc.collect()
             gc.freeze()  # or each of the start's collections would go through all that was imported
@@ -89,17 +94,14 @@ class _Parking:
         socket.socket.bind = bind_once_released  # type: ignore[method-assign, assignment]
 
     def before_device(self, config: Any) -> None:
+        self._for_worker = self._for_worker or queue.SimpleQueue()
         try:
-            self._has_device = config.device_config.device_type != "cpu"
-            self._for_worker = queue.SimpleQueue()
             self.listen()
+            self._has_device = config.device_config.device_type != "cpu"
             link.tell(workers=config.parallel_config.world_size)
         except Exception as error:
             with contextlib.suppress(OSError):
                 link.tell(installed={"park": f"{type(error).__name__}: {error}"})
-            if not self._is_released:
-                link.wait_to_be_ended()
-            return
         while not self._is_released:
             with contextlib.suppress(queue.Empty):  # the other thread was already carrying out the release
                 self._obey(self._for_worker.get(timeout=1))
