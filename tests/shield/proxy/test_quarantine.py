@@ -84,7 +84,7 @@ class Scenario:
             if flying:
                 self.crash(*flying, reopen=False)
                 waiting += [each for each in flying if not isinstance(each, ControlRequest)]
-                refused += filter(self.quarantine.has_given_up_on, waiting)
+                refused += [each for each in waiting if self.quarantine.has_given_up_on(each, self.now)]
                 self.quarantine.opened(self.now)
 
 
@@ -253,7 +253,8 @@ def test_an_engine_that_fails_at_its_nth_request_convicts_nobody(cause, position
 def test_without_any_control_a_request_is_not_blamed_and_not_replayed_for_ever():
     scenario, odd = Scenario(), ClientRequest(RequestKind.INFERENCE, TRANSCRIPTIONS, b'{"file": "POISON"}')
     assert scenario.play([odd], lambda _: True) == [odd]
-    assert (scenario.crashes, scenario.bans(odd), scenario.quarantine.has_given_up_on(odd)) == (4, False, False)
+    assert (scenario.crashes, scenario.bans(odd)) == (4, False)
+    assert not scenario.quarantine.has_given_up_on(odd, scenario.now)
 
 
 def test_an_engine_that_serves_only_the_tiny_control_is_not_excused_for_ever():

@@ -160,7 +160,7 @@ class Admission:
             if ban := self.quarantine.ban_on(request, time.monotonic()):
                 self.counts["quarantined"] += 1
                 return errors.quarantined(ban)
-            if self.quarantine.has_given_up_on(request):
+            if self.quarantine.has_given_up_on(request, time.monotonic()):
                 return errors.failed_too_often()
         return errors.unavailable("the server is stopping") if self.stopping else None
 

@@ -26,6 +26,7 @@ Invariants:
 - No request's content is kept after it has ended, only its digest, its size and the names of its fields.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -90,6 +91,7 @@ class _EngineRun:
     in_flight: dict[ClientRequest, float] = field(default_factory=dict)  # with the time at which each was sent
     experiments: Experiments = field(default_factory=Experiments)
     given_up_on: str | None = None  # a digest
+    given_up_until: float = math.inf
     cut: list[SentRequest] = field(default_factory=list)
     abandoned: deque[tuple[float, SentRequest]] = field(default_factory=lambda: deque(maxlen=1000))  # and when
 
@@ -211,9 +213,10 @@ class Quarantine:
         self._bans.drop_expired(now)
         return next((ban for ban in self._bans.active if _covers(ban, request)), None)
 
-    def has_given_up_on(self, request: ClientRequest) -> bool:
+    def has_given_up_on(self, request: ClientRequest, now: float) -> bool:
         """It is not blamed, and its client may retry it once vLLM is back."""
-        return self._run.given_up_on is not None and request.digest == self._run.given_up_on
+        run = self._run
+        return run.given_up_on is not None and request.digest == run.given_up_on and now < run.given_up_until
 
     def reset(self) -> None:
         self._suspects, self._evidence, self._bans, self._trial = _Suspects(), CrashEvidence(), _Bans([]), _NoTrial()
@@ -306,6 +309,8 @@ class Quarantine:
             return self._blame(Ban((sent.route,), sent.digest, sent.fields, until), _describe(sent), crash.incidents)
         if len(own) + 1 >= MAX_LONE_CRASHES:
             self._run.given_up_on = sent.digest
+            # A spare is back already, so no next start would end this.
+            self._run.given_up_until = math.inf if run is self._run else now + VERDICT_SECONDS
             self._acquit(sent.digest)
         return Blame((), f"{_describe(sent)} was alone in the engine, which may be chance", is_first_lead=is_first)
 
@@ -359,14 +364,14 @@ class Quarantine:
         elif outcome is RequestOutcome.LEFT:
             run.abandoned.append((now, _as_sent(request, sent_at)))
         elif outcome is not RequestOutcome.UNSENT and request.kind is RequestKind.INFERENCE:
-            self._answered(request, served=outcome is RequestOutcome.SERVED)
+            self._answered(request, run, served=outcome is RequestOutcome.SERVED)
         if not self._suspects.records:
             self._pause_trial(now)
 
-    def _answered(self, request: ClientRequest, *, served: bool) -> None:
-        self._run.experiments.served += served
+    def _answered(self, request: ClientRequest, run: _EngineRun, *, served: bool) -> None:
+        run.experiments.served += served
         if isinstance(request, ControlRequest):
-            self._run.experiments.control_ended(request, served=served)
+            run.experiments.control_ended(request, served=served)
         elif served:
             self._bans.since_last_success.clear()
         if self._suspects.records or self._evidence.lone_crashes:  # without any, no body need be parsed
