@@ -108,3 +108,14 @@ def test_a_doubtful_engine_loses_new_requests_long_before_it_is_killed(guard, st
         running.wait_for_line("works after all")
         clients.wait_for_more()
     assert (len(standin.starts), running.status()["restarts"]) == (2, 0)
+
+
+def test_a_spare_that_was_frozen_a_moment_ago_is_woken_as_it_takes_over(guard, standin):
+    running = guard.serve(options=SPARE)
+    running.wait_for_line("spare ready")
+    first, second = standin.starts
+    os.kill(second["children"][0], signal.SIGSTOP)
+    os.kill(first["pid"], signal.SIGKILL)
+    running.wait_until_serving(2)
+    assert running.complete().status_code == 200
+    assert len(running.said("vguard: serving")) == 2

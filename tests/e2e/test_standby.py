@@ -190,3 +190,13 @@ def test_a_frozen_standby_neither_stalls_the_restart_nor_stays_behind(guard, sta
         running.wait_until_serving(2)
     assert running.stop() == 0
     wait_for(lambda: not any(map(is_running, frozen)), "the standby to end")
+
+
+@pytest.mark.lengthy
+def test_a_standby_that_is_stuck_in_an_import_is_ended(guard, standin):
+    stuck = "import os, time\nif '\"parks\": true' in os.environ['VGUARD_HOOKS']:\n    time.sleep(3600)\n"
+    (standin.site / "late_module.py").write_text(stuck)
+    on_device(standin, "import late_module")
+    running = guard.serve(options=[*STANDBY, "--start-timeout", "5"])
+    assert "had not finished its imports" in running.wait_for_line("the standby is lost")
+    assert running.complete().status_code == 200

@@ -191,3 +191,20 @@ def test_a_reset_has_the_prepared_start_made_anew_and_a_stop_ends_it(options):
     run.other(e.Cleared())
     assert sequences(run.prepare()) == 64
     assert of(run.send(TERM), e.EndOther)
+
+
+@either
+def test_a_prepared_start_that_stayed_ready_and_then_served_ends_the_back_off(options):
+    run = Run(**options)
+    run.serve()
+    for _ in range(5):
+        run.begin_preparing()
+        run.crash_other()
+    run.prepare()
+    run.send(e.Tick(), after=600)
+    run.crash()
+    if options is STANDBY:
+        run.serve()
+    run.begin_preparing()
+    run.crash_other()
+    assert run.state.preparation.due - run.now == 1

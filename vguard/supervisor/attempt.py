@@ -84,8 +84,8 @@ class Attempt:
         self._guards.cancel()
         self.engine.release_output()
         await self.restore_priority()
+        self.engine.tree.send(signal.SIGCONT, everyone=True)  # whatever froze the last start may have frozen it too
         if self.engine.hooks.parks:
-            self.engine.tree.send(signal.SIGCONT, everyone=True)  # whatever froze the last start may have frozen it too
             await self.engine.hooks.release()
 
     async def restore_priority(self) -> None:

@@ -75,7 +75,11 @@ async def _park(attempt: Attempt, serving: Engine, gpus: GpuMonitor, timeout: fl
             return Unusable(f"it had not parked after {duration(timeout)}")
         await asyncio.sleep(0.1)
     processes = hooks.process_count
-    if await hooks.import_ahead(await serving.hooks.list_imports()):
+    try:
+        has_cuda_context = await asyncio.wait_for(hooks.import_ahead(await serving.hooks.list_imports()), timeout)
+    except asyncio.TimeoutError:
+        return Unusable(f"it had not finished its imports after {duration(timeout)}")
+    if has_cuda_context:
         return Unusable(f"{HOLDS_GPU_MEMORY}: it has a CUDA context", is_lasting=True)
     await attempt.engine.note_files(thorough=True)
     gpus.refresh()

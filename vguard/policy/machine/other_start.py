@@ -21,6 +21,8 @@ _WAITS = "it waits for "
 def tend(config: RunConfig, state: MachineState, now: float) -> Result:
     """After every event: take the next step towards the start that is wanted."""
     other = state.other
+    if other and other.role is Role.READY and now - other.since >= config.settings.stable_after:
+        state = replace(state, preparation=replace(state.preparation, failures=0))
     state, actions = _end(config, state, now) if other and _must_go(config, state, other, now) else (state, [])
     if state.run_state is not RunState.SERVING or config.observes:
         return state, actions
@@ -117,8 +119,6 @@ def _pause(config: RunConfig, state: MachineState, why: str, now: float, quoted:
 def follow(config: RunConfig, state: MachineState, wrapped: e.OfOther, now: float) -> Result:
     if (other := state.other) is None:
         return state, []
-    if other.role is Role.READY and now - other.since >= config.settings.stable_after:
-        state = replace(state, preparation=replace(state.preparation, failures=0))
     is_prepared = other.role in (Role.PREPARING, Role.READY)
     match wrapped.event:
         case e.BeganServing() as came_up if is_prepared:
