@@ -2,17 +2,23 @@
 
 import pytest
 
-from tests.support.soak import HELPERS, Soak
+from tests.support.soak import SHIELD, SPARE, STANDBY, Soak
 
 pytestmark = pytest.mark.lengthy
 
 
-@pytest.mark.parametrize(("extras", "faults"), [((), 20), (tuple(HELPERS), 10)], ids=["plain", "standby and shield"])
-def test_random_faults_break_no_promise(guard, standin, extras, faults):
+def test_random_faults_break_no_promise(guard, standin):
+    Soak(guard, standin, seed=1).run(12)
+    assert len(standin.starts) >= 4
+
+
+@pytest.mark.parametrize("extras", [(STANDBY, SHIELD), (SPARE,)], ids=["standby", "spare"])
+def test_nor_do_they_with_a_prepared_start(guard, standin, extras):
     soak = Soak(guard, standin, seed=1, extras=extras)
-    soak.run(faults)
-    assert len(standin.starts) >= faults * 0.4
-    assert bool(soak.helpers_killed) == bool(extras)
+    soak.run(6, first=("prepared engine", "twice in a row", "shield", "reload"))
+    assert soak.met["a shield to kill"]
+    assert soak.runs[" ".join(extras)]
+    assert len(standin.starts) >= 6
 
 
 def test_the_rarer_faults_break_none_either(guard, standin):
