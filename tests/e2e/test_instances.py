@@ -48,7 +48,9 @@ def test_reset_leaves_a_serving_engine_alone_and_restart_brings_the_users_settin
         lambda: (text := guard.run("incidents", "last").stdout) and "did not serve" not in text and text, "it"
     )
     assert "sesame" not in report
-    assert report.split("\n")[-2].endswith(" ".join(standin.starts[1]["argv"][-2:]))
+    remedies = [word for word in standin.starts[1]["argv"] if word not in standin.starts[0]["argv"]]
+    assert remedies
+    assert report.split("\n")[-2].endswith(" ".join(remedies))
     assert guard.run("reset").returncode == 0
     running.wait_for_line("dropped on request")
     assert (running.complete().status_code, len(standin.starts)) == (200, 2)
