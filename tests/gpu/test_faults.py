@@ -12,6 +12,7 @@ import pytest
 
 from tests.gpu.machine import set_environment
 from tests.gpu.neighbour import neighbour
+from tests.gpu.parked import leave_the_parked_start_alone_on_the_gpu
 from tests.gpu.places import CI_LAYOUT, ON_THE_GPU, THOROUGH
 from tests.nvml import GIB
 from tests.support import is_running, wait_for
@@ -27,12 +28,12 @@ PAST_A_VERDICT = AUTO.quiet + AUTO.idle_gpus + 4 * AUTO.scrape_interval
 
 
 class GuardedEngine:
-    def __init__(self, gpu, guard, standin):
+    def __init__(self, gpu, guard, standin, options=()):
         self._gpu, self._standin = gpu, standin
         standin.script({"plugin": "cuda_engine", "command": gpu.machine.cuda_user})
         set_environment(guard, gpu.machine.env)
         memory = ("--kv-cache-memory-bytes", CACHE, "--gpu-memory-utilization", gpu.share_for(CACHE))
-        self.vguard = guard.serve(*memory, "--max-num-batched-tokens", 2048, "--max-model-len", 1024)
+        self.vguard = guard.serve(*memory, "--max-num-batched-tokens", 2048, "--max-model-len", 1024, options=options)
         self.vguard.wait_until_serving(timeout=START_TIMEOUT)
         assert self.vguard.complete().status_code == 200
         gpu.wait_until_held(CACHE)
@@ -114,6 +115,15 @@ def test_a_killed_engine_frees_its_memory_and_the_restart_follows(gpu, guarded, 
     guarded.vguard.wait_until(lambda: len(standin.starts) == 2, "the second start", timeout=30)
     standin.release()
     guarded.recovers_from("silent_death")
+    guarded.stop()
+
+
+def test_a_parked_start_holds_no_gpu_memory_until_it_takes_over(gpu, guard, standin):
+    guarded = GuardedEngine(gpu, guard, standin, ["--standby"])
+    leave_the_parked_start_alone_on_the_gpu(gpu, guarded.vguard, START_TIMEOUT)
+    assert guarded.answers()
+    assert len(guarded.engines) == 2
+    gpu.wait_until_held(CACHE)
     guarded.stop()
 
 

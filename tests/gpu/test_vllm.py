@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.gpu.machine import CUDA_USER, set_environment
+from tests.gpu.parked import is_prepared, leave_the_parked_start_alone_on_the_gpu
 from tests.gpu.places import CI_LAYOUT, ON_THE_GPU, THOROUGH
 from tests.gpu.tiny_model import write_tiny_model
 from tests.nvml import GIB
@@ -54,12 +55,12 @@ def machine(request, gpu, rehearsal):
 
 
 def charge_for_vllm(rehearsal, real, done):
-    """Shows memory on the made-up GPU for as long as a process of vLLM lives."""
+    """Shows memory on the made-up GPU for as long as a process of vLLM lives, unless it is only prepared."""
     known = set()
     while not done.wait(0.2):
         for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if str(real.executable) in process.cmdline():
+            with contextlib.suppress(psutil.Error, OSError):
+                if str(real.executable) in process.cmdline() and not is_prepared(process):
                     known |= {process, *process.children(recursive=True)}
         rehearsal.charge({process.pid: CACHE for process in known if is_running(process)})
 
@@ -130,6 +131,29 @@ def test_the_main_job(gpu, machine, vllm_guard, tmp_path):
 @pytest.mark.parametrize("rehearsal", [pytest.param(CI_LAYOUT, marks=THOROUGH)], indirect=True)
 def test_the_main_job_rehearsed(real, gpu, machine, vllm_guard, tmp_path):
     come_back_degraded_from_a_kill_and_stop_with_nothing_left(gpu, machine, vllm_guard, tmp_path)
+
+
+def park_with_no_gpu_memory_and_take_over(gpu, machine, vllm_guard, tmp_path):
+    model, args = model_and_memory(gpu, machine, tmp_path / "model")
+    running = vllm_guard.serve(*ARGS, *args, options=["--standby"], model=model, env=SETTINGS)
+    serving_processes(running, 1)
+    gpu.wait_until_held(CACHE)
+    leave_the_parked_start_alone_on_the_gpu(gpu, running, START_TIMEOUT)
+    serving_processes(running, 2)
+    gpu.wait_until_held(CACHE)
+    assert running.stop() == 0
+    gpu.wait_until_freed()
+
+
+@pytest.mark.parametrize("rehearsal", [pytest.param("gpu", marks=ON_THE_GPU)], indirect=True)
+def test_a_parked_vllm_holds_no_gpu_memory(gpu, machine, vllm_guard, tmp_path):
+    park_with_no_gpu_memory_and_take_over(gpu, machine, vllm_guard, tmp_path)
+
+
+@on_releases(RELEASES[-1], in_ci=())
+@pytest.mark.parametrize("rehearsal", [pytest.param(CI_LAYOUT, marks=THOROUGH)], indirect=True)
+def test_a_parked_vllm_rehearsed(real, gpu, machine, vllm_guard, tmp_path):
+    park_with_no_gpu_memory_and_take_over(gpu, machine, vllm_guard, tmp_path)
 
 
 @pytest.mark.parametrize("rehearsal", [CI_LAYOUT], indirect=True)
