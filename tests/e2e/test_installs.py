@@ -50,14 +50,16 @@ def test_an_installed_vguard_does_the_main_job(source, standin, tmp_path):
     assert (refused.returncode, standin.starts) == (78, [])
 
     admin = f"127.0.0.1:{free_port()}"
-    running = Running(guard, [vguard, "--admin", admin, "serve", "some/model", "--port", str(port)], env, port)
+    running = Running(
+        guard, [vguard, "--admin", admin, "--standby", "serve", "some/model", "--port", str(port)], env, port
+    )
     try:
-        running.wait_until_serving()
-        standin.crash(GPU_OOM)
+        running.wait_for_line("standby ready")  # so the hooks were installed, with their entry point
+        standin.crash(GPU_OOM, standin.starts[0])
         running.wait_until_serving(2)
         assert running.complete().status_code == 200
         assert running.said("cause: gpu_oom")
-        assert any(word.startswith("--gpu-memory-utilization=") for word in standin.starts[1]["argv"])
+        assert any(word.startswith("--gpu-memory-utilization=") for word in standin.starts[2]["argv"])
         assert "vguard_degraded 1" in httpx.get(f"http://{admin}/metrics", trust_env=False, timeout=60).text
         running.wait_until(lambda: run("status").returncode == 0, "the status")
         assert "gpu_oom" in run("explain", running.out_path).stdout
