@@ -16,6 +16,7 @@ import psutil
 from tests.standin.endings import ENGINE_BUG, GPU_OOM
 from tests.support import free_port, is_running, wait_for
 from tests.support.next_start import priority
+from vguard.policy.machine.serving import REMEDY_PENDING
 
 HANG_TIMEOUT = 4
 HOPELESS = ("--no-enable-chunked-prefill", "--max-num-batched-tokens=512", "--max-model-len=1024")
@@ -319,8 +320,7 @@ class Soak:
             return None
         if self.prepares and status["next_start"]["state"] not in ("preparing", "ready"):
             return None
-        news = [line for line in self.running.lines if "vguard: serving" in line or "the spare gives way" in line]
-        if "the spare gives way" in news[-1]:  # to a start with the remedy
+        if status["reason"] == REMEDY_PENDING and "gives way" in "".join(self.running.said("vguard: next:")[-1:]):
             return None
         with contextlib.suppress(httpx.HTTPError):
             return self.ask() and self.status()["vllm_pid"] == start["pid"] and start
