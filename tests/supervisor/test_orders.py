@@ -56,23 +56,47 @@ def test_a_vguard_that_works_in_silence_is_waited_for(tmp_path, monkeypatch):
         assert (asyncio.run(scenario()).text, lines) == ("reloaded", [])
 
 
-def test_a_restart_does_not_undo_a_reload_that_ends_during_its_check(monkeypatch):
+@pytest.fixture
+def take(monkeypatch):
+    """Gives an order's result and the launches that it posted. `states` has the machine's, the present one last."""
     monkeypatch.setattr(orders, "gather_facts", lambda *_, **__: Facts())
-    states, posted = [MachineState(AskedLaunch(launch_of(model))) for model in ("new", "old")], []
 
-    def read(words):
-        del states[1:]
-        return launch_of(*words), None
+    def take(order, *states):
+        states, posted = [MachineState(AskedLaunch(launch_of(*words))) for words in states], []
 
-    async def has_prepared(asked):
-        return False
+        def read(words):
+            del states[1:]
+            return launch_of(*words), None
 
-    settings, starts = Settings(), SimpleNamespace(sources={}, has_prepared=has_prepared)
-    taker = orders.Orders(
-        RunConfig(settings), lambda: states[-1], posted.append, read, starts, ShieldHandle(settings), Scrubber(None)
-    )
-    asyncio.run(taker.take(control.Order("restart"), print))
-    assert [event.reload.asked.base.get("--model") for event in posted] == ["new"]
+        async def has_prepared(asked):
+            return False
+
+        settings, starts = Settings(), SimpleNamespace(sources={}, has_prepared=has_prepared)
+        taker = orders.Orders(
+            RunConfig(settings), lambda: states[-1], posted.append, read, starts, ShieldHandle(settings), Scrubber(None)
+        )
+        return asyncio.run(taker.take(order, print)), [event.reload.asked.base for event in posted]
+
+    return take
+
+
+def test_a_restart_does_not_undo_a_reload_that_ends_during_its_check(take):
+    _, launches = take(control.Order("restart"), ["new"], ["old"])
+    assert [launch.get("--model") for launch in launches] == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [
+        ("", "--host 0.0.0.0 --port 8000", 0),
+        ("--uds /run/a --host ::1 --port 1", "--uds /run/a", 0),
+        ("--host 127.0.0.1", "", 78),
+        ("", "--host ::", 78),
+        ("--uds /run/a", "--uds /run/b", 78),
+    ],
+)
+def test_only_another_address_is_refused_and_not_another_spelling(take, old, new, status):
+    assert take(control.Order("reload", ("m", *new.split())), ["m", *old.split()])[0].status == status
 
 
 def test_a_config_that_vllm_does_not_read_is_not_kept(tmp_path):

@@ -9,7 +9,7 @@ from functools import partial
 
 from vguard.aio import in_thread
 from vguard.core import exits
-from vguard.core.launch import Launch
+from vguard.core.launch import Endpoint, Launch
 from vguard.host.facts import gather_facts
 from vguard.launch.endpoint import address_of, endpoint
 from vguard.launch.install import Install
@@ -124,7 +124,7 @@ class Orders:
         return launch, Sources(install, KeptConfig(launch))
 
     def _check_address(self, old: Launch, new: Launch) -> None:
-        before, after = (replace(endpoint(launch), api_keys=()) for launch in (old, new))
+        before, after = _listening(old), _listening(new)
         if new.opaque and not old.opaque:
             raise exits.Refusal("\n".join(remark.message for remark in new.remarks) or "the arguments cannot be read")
         if before != after:
@@ -135,3 +135,9 @@ class Orders:
             )
         if why := self._shield.why_not_reload(old, new):
             raise exits.Refusal(f"the shield cannot go on with these arguments: {why}. Stop vguard, and start it anew.")
+
+
+def _listening(launch: Launch) -> Endpoint:
+    """Equal for two launches that listen alike, however that is spelt."""
+    where = replace(endpoint(launch), api_keys=())
+    return replace(where, host=None, port=0) if where.uds else replace(where, host=where.host or "0.0.0.0")
