@@ -11,7 +11,6 @@ from tests.policy.machine_run import launch_of
 from tests.support import wait_for
 from vguard.aio import in_thread
 from vguard.core.facts import Facts
-from vguard.launch.kept_config import KeptConfig
 from vguard.launch.secrets import Scrubber
 from vguard.policy.state import AskedLaunch, MachineState, RunConfig
 from vguard.settings import Settings
@@ -97,10 +96,3 @@ def test_a_restart_does_not_undo_a_reload_that_ends_during_its_check(take):
 )
 def test_only_another_address_is_refused_and_not_another_spelling(take, old, new, status):
     assert take(control.Order("reload", ("m", *new.split())), ["m", *old.split()])[0].status == status
-
-
-def test_a_config_that_vllm_does_not_read_is_not_kept(tmp_path):
-    (file := tmp_path / "vllm.yaml").write_text("seed: 1")
-    kept = KeptConfig(launch_of("m", f"--config={file}"))
-    file.write_text("seed: 2")
-    assert not kept.is_edited()

@@ -20,7 +20,7 @@ class KeptConfig:
     """The file may hold secrets, so its copy stays in memory. Only a link to that is on disk: vLLM wants `.yaml`."""
 
     def __init__(self, launch: Launch) -> None:
-        self.path = launch.text("--config") if "--config" in launch.words else None  # vLLM reads no other spelling
+        self.path = launch.text("--config")
         self._content = _content(self.path) if self.path else None
         self._copy: tuple[int, Path] | None = None  # the descriptor, and the link's folder
 
