@@ -39,6 +39,7 @@ def test_the_new_launch_is_parked_before_the_old_one_drains():
     launch = run.serve()
     assert (launch.get("--model"), launch.changes, len(of(run.all, e.Spawn))) == ("new", (), 2)
     assert only(run.all, e.ReloadEnded).status == 0
+    assert not any("standby" in say.text for say in of(run.all, e.Say))
     run.crash()
     assert run.start().get("--model") == "new"
 

@@ -13,6 +13,7 @@ from vguard.policy.state import AskedLaunch
 from vguard.preflight.run import run_rules
 from vguard.releases.defaults import is_multi_node
 from vguard.settings import Settings
+from vguard.shield import placement
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ def check_launch(
 def _draining(settings: Settings, launch: Launch) -> tuple[Change, ...]:
     """Without the shield, only vLLM itself can let its requests finish."""
     flag, seconds = "--shutdown-timeout", math.floor(drain_before_stop(settings))
-    if settings.shield or not seconds or launch.get(flag) is not None or launch.version is None:
+    is_shielded = settings.shield and not placement.why_not(launch, endpoint(launch), settings.mode)
+    if is_shielded or not seconds or launch.get(flag) is not None or launch.version is None:
         return ()
     if is_multi_node(launch) or not can_change(launch, flag, seconds):
         return ()

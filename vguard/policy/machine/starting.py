@@ -82,7 +82,8 @@ def _start(config: RunConfig, state: MachineState, now: float, actions: list[Act
         start = wanted_start(config, state, on_spare_gpus=state.on_spare_gpus)
         return replace(state, running=start, from_prepared=False), [*actions, Spawn(start)]
     state = replace(state, running=other.start, from_prepared=True, on_spare_gpus=other.start.on_spare_gpus, other=None)
-    actions += [Swap(), Say(f"starting from the {config.next_kind}", routine=True)]
+    origin = config.next_kind if config.keeps_next_start else "parked start"
+    actions += [Swap(), Say(f"starting from the {origin}", routine=True)]
     state, served = serve(config, state, other.came_up, now) if other.came_up else (state, [])
     return state, actions + served
 
