@@ -71,7 +71,7 @@ def service(tmp_path, standin):
 def test_the_unit_under_real_systemd(service, standin):
     standin.script({"hold": True})
     manager = service()
-    assert json.loads(standin.wait_for_start(1)["argv"][-1]) == {"temperature": 0.6}
+    assert json.loads(standin.wait_for_start(1)["argv"][-2]) == {"temperature": 0.6}
     assert manager.show()["ActiveState"] == "activating"
     standin.release()
     first = manager.wait_for(ActiveState="active", StatusText="serving")
