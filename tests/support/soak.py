@@ -229,7 +229,7 @@ class Soak:
         assert self.serving == start, f"{kind} cost a healthy engine its life"
 
     def harm_prepared(self, kind):
-        if kind == "worker":  # until then, nothing may show whose its file in /dev/shm is
+        if kind in ("worker", "term"):  # these end the users of a file in /dev/shm, which must have been seen first
             self.wait_for_next_start("ready")
         start = self.prepared()
         self.met[f"harm to a start that is {self.next_state()}"] += 1
