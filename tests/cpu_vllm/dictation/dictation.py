@@ -26,6 +26,9 @@ BEGIN, END = TOKENIZER.token_to_id("<gh_stars>"), TOKENIZER.token_to_id("<file_s
 # A model without training would fill a JSON document with these for ever.
 BLANKS = [token for text, token in TOKENIZER.get_vocab().items() if not text.strip("ĠĊĉč")]
 
+# And with a required tool, it would make call after call.
+ENDINGS = [token for text, token in TOKENIZER.get_vocab().items() if text in ("<|im_end|>", "]", "}]")]
+
 
 @functools.cache
 def script(encoded):
@@ -35,6 +38,8 @@ def script(encoded):
 def dictate(logits, sequences):
     logits[:, BLANKS] -= 20
     for row, tokens in zip(logits, sequences, strict=False):
+        if row.min().isinf():  # a grammar has masked it
+            row[ENDINGS] += 20
         if BEGIN in tokens and END in tokens:
             end = tokens.index(END)
             wanted = script(tuple(tokens[tokens.index(BEGIN) + 1 : end]))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 
 import openai
 import pytest
@@ -164,7 +165,7 @@ def difference(answer, uncut):
 async def refuse_what_would_differ(running, kind):
     changes = {
         "its prompt is no longer the same": lambda body: body.replace(b"Weather?", b"Whether?"),
-        "its tokens no longer give the same text": lambda body: body.replace(b'],"', b'],"x', 1),
+        "its tokens no longer give the same text": lambda body: re.sub(rb'\],"[ \w<]', b'],"~', body, count=1),
         "differs from what was already sent": lambda body: body.replace(
             b'"include_usage"', b'"continuous_usage_stats":true,"include_usage"'
         ),
