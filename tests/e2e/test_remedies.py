@@ -110,7 +110,7 @@ def test_recovery_converges_across_runs_of_vguard_and_undoes_what_breaks_the_sta
 
     def run():
         args = ("--gpu-memory-utilization", "0.9", "--max-num-seqs", "64", "--max-num-batched-tokens", "512")
-        return guard.serve(*args, options=["--max-restarts", "0"], port=port)
+        return guard.serve(*args, options=["--max-restarts", "0", "--drain-timeout", "0"], port=port)
 
     first = run()
     first.wait_until_serving()
