@@ -21,7 +21,6 @@ OOM_IN_CAPTURE = engine_error("torch.OutOfMemoryError: CUDA out of memory.", "ca
 @pytest.fixture
 def run(guard, standin):
     guard.env.update(VGUARD_NAME="llama", PATH=f"{standin.bin}{os.pathsep}{os.environ['PATH']}")
-    guard.env["VGUARD_DRAIN_TIMEOUT"] = "0"  # so that only remedies are added
 
     def run(secrets):
         """Serves the sample's command, and stops. Returns vguard's lines, and the arguments that vLLM served with."""
