@@ -26,7 +26,7 @@ def env(guard, tmp_path):
 @pytest.mark.parametrize(
     ("line", "offered"),
     [
-        ("vguard re", ["reset", "restart"]),
+        ("vguard re", ["reload", "reset", "restart"]),
         ("vguard --degrade s", ["safe"]),
         ("vguard serve m --max-model-l", ["--max-model-len"]),
         ("vguard check m --dtype bf", ["bfloat16"]),

@@ -117,7 +117,8 @@ def test_the_entrypoint_gives_the_base_images_arguments_to_a_program_that_takes_
     init = init_of(running.pid)
     assert str(standin.bin / "vguard") in init.cmdline()
     command = standin_processes(init, standin)[0].cmdline()
-    assert command[command.index(program) + 1 :] == [*args, "--host", "127.0.0.1", "--port", str(running.port)]
+    given = [word for word in command[command.index(program) + 1 :] if not word.startswith("--shutdown-timeout=")]
+    assert given == [*args, "--host", "127.0.0.1", "--port", str(running.port)]
 
 
 def test_the_healthcheck_follows_vllm_for_any_user_with_a_read_only_root_and_no_home(docker_run, standin):

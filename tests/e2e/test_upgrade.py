@@ -26,7 +26,7 @@ def run(guard, standin):
         """Serves the sample's command, and stops. Returns vguard's lines, and the arguments that vLLM served with."""
         config = json.dumps({"cudagraph_capture_sizes": [8, 16, 32, 64], "inductor_compile_config": secrets})
         command = ["vllm", "serve", "some/model", "--uds", "vllm.sock", "--api-key", "sesame-1234"]
-        running = guard.start("run", "--", *command, "--compilation-config", config)
+        running = guard.start("--drain-timeout", "0", "run", "--", *command, "--compilation-config", config)
         running.wait_until_serving()
         assert running.stop() == 0
         added = standin.starts[-1]["argv"][len(command) :]

@@ -96,7 +96,6 @@ def test_at_the_exit_a_give_up_does_not_wait_out_an_earlier_back_off():
 
 def test_a_stalled_receiver_bounds_both_the_backlog_and_the_exit(said):
     async def scenario(receiver):
-        webhook = Webhook(receiver.url, "llama")
         await webhook.start()
         webhook.notify(INCIDENT)
         await until(lambda: receiver.posts, "the first post")
@@ -105,9 +104,12 @@ def test_a_stalled_receiver_bounds_both_the_backlog_and_the_exit(said):
         await webhook.close()
 
     with Receiver("stall", 404) as receiver:
+        webhook = Webhook(receiver.url, "llama")
         asyncio.run(scenario(receiver))
     assert "dropped an old recovery" in said[0]
-    assert "not delivered" in said[-1]
+    assert any("exiting with" in line and "not delivered" in line for line in said)
+    # Its thread would otherwise go on, and log into the tests that follow.
+    asyncio.run(until(lambda: not webhook._waiting.unfinished_tasks, "the backlog to be given up"))
 
 
 def test_quoted_text_cannot_page_a_channel_or_pose_as_a_link():

@@ -86,7 +86,7 @@ def wanted_start(config: RunConfig, state: MachineState, *, on_spare_gpus: bool)
     asked, history = wanted_launch(state)
     if config.observes:
         return Start(asked, asked.base)
-    launch = asked.base.with_changes((*history.changes, *asked.draining))
+    launch = asked.base.with_changes((*asked.draining, *history.changes))
     return Start(
         asked, on_gpus(launch, config.settings.spare_gpus) if on_spare_gpus else launch, history.degraded, on_spare_gpus
     )
