@@ -93,7 +93,9 @@ def test_a_shared_cluster_from_the_first_start_to_the_stop(
     real, real_guard, new_cluster, check_other_cluster, tmp_path
 ):
     cluster = new_cluster("shared")
-    vguard = real_guard.serve(*real.ARGS, *ON_RAY, model=real.gpt2, env={**real.QUICK, **cluster.env})
+    # With no canary, the node is lost between steps. During one, the broken connection is seen before Ray knows.
+    env, options = {**real.QUICK, **cluster.env}, ["--canary", "0"]
+    vguard = real_guard.serve(*real.ARGS, *ON_RAY, model=real.gpt2, env=env, options=options)
 
     # vguard comes first, then the head, then the second node.
     vguard.wait_for_line("to answer (Connection refused)")
