@@ -74,3 +74,61 @@ async def test_a_stream_that_cannot_be_resumed_ends_with_the_error_event_of_its_
         assert error["code"] == "stream_interrupted" and why in error["message"]
         assert len(seen) == 1
         await r.until_count("streams_lost", 1)
+
+
+@in_loop
+async def test_the_client_hears_from_the_shield_until_vllm_has_caught_up_and_no_longer():
+    events, caught_up, may_end = written(CHAT, 0), asyncio.Event(), asyncio.Event()
+
+    async def catch_up(request):
+        response, again = web.StreamResponse(headers=SSE), written(CHAT, 1)
+        await response.prepare(request)
+        await response.write(again[0])
+        await caught_up.wait()
+        await response.write(b"".join(again[1:3]))
+        await may_end.wait()
+        await response.write(b"".join(again[3:]))
+        return response
+
+    async with rig(None, limits=ShieldLimits(keep_alive_seconds=0.01)) as r:
+        await r.up(stalls_after(noted(events)[:2], []), HOOKED)
+        async with r.session.post(r.url + CHAT, json={"stream": True}) as answer:
+            await answer.content.readuntil(events[1])
+            await r.die()
+            await r.up(catch_up, HOOKED)
+            await r.until_count("continued", 1)
+            answer.content.read_nowait()
+            for _ in range(5):
+                await asyncio.wait_for(answer.content.readuntil(b": keep-alive\n\n"), 10)
+            caught_up.set()
+            await answer.content.readuntil(events[2])
+            asyncio.get_running_loop().call_later(0.1, may_end.set)
+            assert await answer.read() == b"".join(events[3:])
+
+
+@in_loop
+async def test_a_journal_that_is_dropped_leaves_its_room_to_other_streams():
+    events, grows = written(CHAT, 0), asyncio.Event()
+    large = [b": vguard [0,%b]\n%b" % (b"1" * 100_000, each) for each in events]
+
+    async def outgrow_the_room(request):
+        response = web.StreamResponse(headers=SSE)
+        await response.prepare(request)
+        await response.write(large[0])
+        await grows.wait()
+        await response.write(large[1])
+        await asyncio.Event().wait()
+
+    async with rig(None, limits=ShieldLimits(kept_bytes=150_000)) as r:
+        await r.up(outgrow_the_room, HOOKED)
+        async with r.session.post(r.url + CHAT, json={"stream": True}) as dropped:
+            await dropped.content.readuntil(events[0])
+            grows.set()
+            await dropped.content.readuntil(events[1])
+            r.handler = stalls_after(large[:1], [])
+            async with r.session.post(r.url + CHAT, json={"stream": True}) as kept:
+                await kept.content.readuntil(events[0])
+                await r.die()
+                await r.up(lambda request: send_events(request, written(CHAT, 1)), HOOKED)
+                assert (await kept.read()).replace(b": keep-alive\n\n", b"") == b"".join(events[1:])
+            assert b"no room to keep its output" in await dropped.read()

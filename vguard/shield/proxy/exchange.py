@@ -1,6 +1,7 @@
 """One HTTP request. If vLLM dies during it, it is held and then sent again or continued, where that is safe."""
 
 import asyncio
+import contextlib
 import json
 import time
 from typing import Any
@@ -47,6 +48,7 @@ class Exchange:
         self._broke = False
         self._only_status = False  # a stream's 200 went out before a cut, and no event
         self._outcome = RequestOutcome.UNSENT
+        self._keeping_alive: asyncio.Task[None] | None = None  # from a cut to the next event that is new
 
     async def run(self) -> web.StreamResponse:
         try:
@@ -59,6 +61,7 @@ class Exchange:
                 self._count("streams_lost")
             return await self.client.fail(failure)
         finally:
+            self._end_keep_alive()
             self._admission.open_streams -= self._is_stream
 
     async def _try_once(self) -> web.StreamResponse | None:
@@ -108,7 +111,21 @@ class Exchange:
             raise errors.outcome_unknown()
         else:
             self._stream, self._only_status = None, response is not None
+        if response is not None and self._keeping_alive is None:
+            self._keeping_alive = asyncio.create_task(self._keep_alive())
         return None
+
+    async def _keep_alive(self) -> None:
+        """The silence outlasts the restart: vLLM has yet to read the prompt, and to repeat what the client has."""
+        with contextlib.suppress(ClientGone):
+            while True:
+                await self.client.write(b": keep-alive\n\n")
+                await asyncio.sleep(self._limits.keep_alive_seconds)
+
+    def _end_keep_alive(self) -> None:
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+            self._keeping_alive = None
 
     async def _await_turn(self) -> tuple[ClientRequest, Upstream]:
         client, admission = self.client, self._admission
@@ -157,15 +174,9 @@ class Exchange:
         deadline = time.monotonic() + self._hold_seconds_left
         client.room.places -= places
         try:
-            while not turn.done():
-                self._hold_seconds_left = deadline - time.monotonic()
-                if self._hold_seconds_left <= 0:
-                    raise errors.unavailable("vLLM has not come back in time")
-                if client.response is None:
-                    await asyncio.wait([turn], timeout=self._hold_seconds_left)
-                else:
-                    await client.write(b": keep-alive\n\n")
-                    await asyncio.wait([turn], timeout=min(self._hold_seconds_left, self._limits.keep_alive_seconds))
+            await asyncio.wait([turn], timeout=self._hold_seconds_left)
+            if not turn.done():
+                raise errors.unavailable("vLLM has not come back in time")
         finally:
             self._hold_seconds_left = deadline - time.monotonic()
             client.room.places += places
@@ -294,20 +305,25 @@ class Exchange:
                 await self._emit(answer, stream.release(), stream, outcome)
             if stream.kept and stream.kept.closed:
                 break
-            if isinstance(stream.kept, StreamJournal) and not self._has_room(stream.kept.size):
-                stream.give_up("there was no room to keep its output")
+            if isinstance(stream.kept, StreamJournal):
+                self._reserve_or_give_up(stream, stream.kept.size)
             data = await answer.content.readany()
         has_known_end = client.route in (COMPLETIONS, CHAT) or isinstance(stream.plan, JournalPlan)
         if not stream.done and outcome is RequestOutcome.SERVED and has_known_end:
             await self._judge(upstream, DeathSign.LIKELY)
         self._outcome = outcome
+        self._end_keep_alive()
         await client.begin(answer, same_length=False)
         await client.write(stream.rest())
         assert client.response is not None
         return client.response
 
-    def _has_room(self, journal: int) -> bool:
-        return journal <= self._limits.body_bytes and self.client.reserve(len(self.client.body or b"") + journal)
+    def _reserve_or_give_up(self, stream: Stream, journal: int) -> None:
+        client, body = self.client, len(self.client.body or b"")
+        if journal > self._limits.body_bytes or not client.reserve(body + journal):
+            stream.give_up("there was no room to keep its output")
+            client.release()  # or every other journal would find no room at its next token
+            client.reserve(body)
 
     async def _emit(self, answer: aiohttp.ClientResponse, data: bytes, stream: Stream, outcome: RequestOutcome) -> None:
         if stream.seen and self._request:
@@ -315,6 +331,8 @@ class Exchange:
         if stream.done:  # clients hang up as soon as they have read this
             self._outcome = outcome
         if data:
+            if not data.startswith(b":"):
+                self._end_keep_alive()
             await self.client.begin(answer, same_length=False)
             await self.client.write(data)
 
