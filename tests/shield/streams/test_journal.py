@@ -88,6 +88,13 @@ def test_the_journal_goes_back_as_it_came_and_a_response_keeps_its_id_in_vllm():
     assert json.loads(body[length:]) == {"stream": True, "request_id": "resp_0"}
 
 
+@pytest.mark.parametrize("chosen", ['a "quoted" id', "domain\\user", "é"])
+def test_a_response_keeps_any_id_that_its_client_has_chosen(chosen):
+    stream = stream_for(RESPONSES)
+    stream.feed(event({"response": {"id": chosen, "created_at": 100}}, "response.created"))
+    assert json.loads(resume(stream)[1])["request_id"] == chosen
+
+
 @pytest.mark.parametrize("route", FORMATS)
 @pytest.mark.parametrize("again", [["other", *WORDS[1:]], [WORDS[0] + WORDS[1], *WORDS[2:]], []])
 def test_a_stream_that_comes_again_differently_ends_in_an_error_before_anything_new_is_sent(route, again):

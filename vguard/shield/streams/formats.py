@@ -21,7 +21,7 @@ class WireFormat:
 
 def _fields(names: bytes) -> re.Pattern[bytes]:
     """Inside a JSON string a quote is escaped, so generated text cannot match."""
-    return re.compile(rb'("(?:%b)": ?)("[^"\\]*"|\d+(?=[,}]))' % names)
+    return re.compile(rb'("(?:%b)": ?)("[^"\\]*(?:\\.[^"\\]*)*"|\d+(?=[,}]))' % names)
 
 
 DONE = b"data: [DONE]\n\n"
