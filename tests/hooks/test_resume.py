@@ -8,6 +8,9 @@ import pytest
 
 from vguard.hooks.vguard_hooks import link
 from vguard.hooks.vguard_hooks.resume import check_engine, engine_core, entries, front_end, transport
+from vguard.releases.routes import CHAT
+from vguard.shield.config import ServerTraits
+from vguard.shield.streams.stream import Stream, plan_for
 
 BODY = b'{"stream": true}'
 
@@ -17,7 +20,7 @@ def output(token, **changes):
     return SimpleNamespace(prompt_token_ids=[1], prompt_logprobs=None, outputs=[SimpleNamespace(**choice | changes)])
 
 
-def ask(header, outputs, body=BODY, headers=(), pieces=lambda event: [event], **settings):
+def ask(header, outputs, body=BODY, status=200, headers=(), pieces=lambda event: [event], **settings):
     """The bytes of the answer, and the headers and the body that the server got."""
     params = SimpleNamespace(output_kind=SimpleNamespace(name="DELTA"), temperature=1, seed=None, **settings)
     sent, got = [], {}
@@ -34,7 +37,8 @@ def ask(header, outputs, body=BODY, headers=(), pieces=lambda event: [event], **
     class App:
         async def __call__(self, scope, receive, send):
             got.update(headers=dict(scope["headers"]), body=(await receive())["body"])
-            await send({"type": "http.response.start", "headers": [(b"content-type", b"text/event-stream"), *headers]})
+            head = [(b"content-type", b"text/event-stream"), *headers]
+            await send({"type": "http.response.start", "status": status, "headers": head})
             async for each in Llm().generate("prompt", params):
                 for piece in pieces(b"data: %b\n\n" % each.outputs[0].text.encode()):
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
@@ -94,6 +98,17 @@ def test_a_penalty_that_this_engine_would_count_wrongly_is_refused_from_the_star
 )
 def test_nothing_is_put_inside_what_a_middleware_has_packed_or_cut_up(middleware):
     assert ask(b"secret 0", [output(5), output(6)], **middleware)[0].endswith(PLAIN)
+
+
+def test_nothing_is_put_in_an_answer_that_the_shield_passes_on_unread():
+    assert ask(b"secret 0", [output(5), output(6)], status=203)[0] == PLAIN
+
+
+@pytest.mark.parametrize("padding", [b"", b"\n", b"\n\n", b"\n\n\n"])
+def test_no_report_reaches_the_client_however_a_middleware_ends_its_events(padding):
+    answer, _ = ask(b"secret 0", [output(5), output(6)], pieces=lambda event: [event + padding])
+    stream = Stream(plan_for(CHAT, BODY, ServerTraits(resume_key="secret")), BODY)
+    assert stream.feed(answer) + stream.rest() == PLAIN.replace(b"\n\n", b"\n\n" + padding)
 
 
 @pytest.mark.parametrize(

@@ -43,12 +43,13 @@ class Recorder:
         if body := message.get("body"):
             if self._between_events:
                 message = {**message, "body": self._unsent() + body}
-                self._between_events = body[-2:] == b"\n\n" and message.get("more_body", False)
+                is_whole = body[-2:] == b"\n\n" and body[-3:] != b"\n\n\n"  # a third would begin the next event
+                self._between_events = is_whole and message.get("more_body", False)
             if not self._between_events:  # a middleware cuts the events up, and a journal must have no gaps
                 self.is_open = False
         elif message["type"] == "http.response.start":
             headers = {name.lower(): value for name, value in message.get("headers", ())}
-            is_plain = not {b"content-encoding", b"content-length"} & headers.keys()
+            is_plain = message["status"] == 200 and not {b"content-encoding", b"content-length"} & headers.keys()
             self._between_events = is_plain and headers.get(b"content-type", b"").startswith(b"text/event-stream")
         await self._send(message)
 
