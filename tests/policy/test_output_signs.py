@@ -39,3 +39,14 @@ def test_it_is_cleared_only_by_a_clear_recovery():
 )
 def test_no_collapse(phases):
     assert acceptance(*phases) == (None, 0)
+
+
+@pytest.mark.parametrize(("generated", "warns"), [(8, False), (200, True)], ids=["canaries", "clients"])
+def test_the_canarys_drafts_on_an_idle_server_are_no_collapse(generated, warns):
+    """The n-grams of a count foretell the wrong numbers."""
+    judge = AcceptanceJudge()
+    for step in range(6):
+        judge.saw(0, EngineSample((), generated=1000 * step, drafted=1000 * step, accepted=700 * step))
+    for step in range(200):
+        judge.saw(0, EngineSample((), generated=5000 + generated * step, drafted=5000 + 10 * step, accepted=3500))
+    assert bool(judge.warning) == warns

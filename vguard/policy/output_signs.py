@@ -2,13 +2,14 @@
 
 import math
 
-from vguard.core.samples import EngineSample
+from vguard.core.samples import CANARY_TOKENS, EngineSample
 
 _CORRUPTED_QUIET_FOR = 600.0
 # Draft tokens: enough that chance plays no part.
 _WINDOW = 500
 _LEAST_PAST = 2000
 _LEAST_USUAL_RATE = 0.1
+_OWN_TOKENS = 2 * CANARY_TOKENS  # so few between two readings may all be for vguard's requests
 # Shares of the usual rate. Another workload may well take it to a third.
 _COLLAPSED, _RECOVERED = 0.1, 0.25
 
@@ -36,23 +37,30 @@ class CorruptedRequestsJudge:
 
 
 class AcceptanceJudge:
-    """Compares the share of draft tokens that one engine accepts with its own past."""
+    """Compares the share of draft tokens that one engine accepts with its own past.
+
+    The canary is left out, or it would be all that an idle engine is judged by.
+    """
 
     def __init__(self) -> None:
         self.warning: str | None = None
-        self._window_start: EngineSample | None = None
+        self._last: EngineSample | None = None
+        self._window = (0.0, 0.0)  # drafted and accepted
         self._drafted = self._accepted = 0.0  # in the past, leaving out any collapse
 
     def saw(self, now: float, sample: EngineSample) -> bool:
         """Returns whether there is news that the canary should look into."""
-        start = self._window_start
-        if start is None or sample.drafted < start.drafted or sample.accepted < start.accepted:
-            self._window_start = sample
+        last, self._last = self._last, sample
+        if last is None or sample.drafted < last.drafted or sample.accepted < last.accepted:
             return False
-        drafted, accepted = sample.drafted - start.drafted, sample.accepted - start.accepted
+        if 0 < sample.generated - last.generated <= _OWN_TOKENS:
+            return False
+        drafted = self._window[0] + sample.drafted - last.drafted
+        accepted = self._window[1] + sample.accepted - last.accepted
+        self._window = drafted, accepted
         if drafted < _WINDOW:
             return False
-        self._window_start, had_warned = sample, self.warning is not None
+        self._window, had_warned = (0.0, 0.0), self.warning is not None
         usual = self._accepted / self._drafted if self._drafted >= _LEAST_PAST else 0.0
         if usual >= _LEAST_USUAL_RATE and accepted / drafted < usual * (_RECOVERED if had_warned else _COLLAPSED):
             self.warning = (
