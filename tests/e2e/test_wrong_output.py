@@ -14,9 +14,9 @@ PREFILLS = {"prompt_tokens_total": 900, "generation_tokens_total": 3, "time_to_f
 FINISHES = {**PREFILLS, "request_success_total": 3}
 
 
-def serve(guard, standin, *args, options=OFTEN, **state):
+def serve(guard, standin, *args, options=OFTEN, env=None, **state):
     standin.script({"plugin": "wrong", "state": state}, {"plugin": "wrong"})
-    running = guard.serve(*args, options=options)
+    running = guard.serve(*args, options=options, env=env or {})
     running.wait_until_serving()
     return running
 
@@ -60,6 +60,21 @@ def test_a_weight_update_only_warns(guard, standin):
     become(standin.home, canary="other")
     running.wait_for_line("warning: changed_output")
     assert is_left_alone(running, standin)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("call", "outcome"), [("/wake_up", "warning"), ("/collective_rpc", "warning"), ("/reset_prefix_cache", "cause")]
+)
+def test_flaws_only_warn_after_a_call_between_two_canaries_that_may_change_the_weights(guard, standin, call, outcome):
+    options = ("--canary", "1h", "--hang-timeout", "5", "--log-level", "debug")
+    running = serve(guard, standin, options=options, env={"VLLM_SERVER_DEV_MODE": "1"})
+    running.wait_for_line("canary: served")
+    running.client.post(call)
+    running.wait_until(lambda: f"POST {call}" in running.stdout, "its line in the log")
+    become(standin.home, canary="nan", gauges={"corrupted_requests_total": 1})
+    running.wait_until(lambda: running.said(": corrupt_output"), "a verdict")
+    assert running.said(f"{outcome}: corrupt_output")
 
 
 def test_a_model_that_is_broken_from_its_first_answer_only_warns(guard, standin):

@@ -52,9 +52,17 @@ def test_three_flaws_in_a_row_are_proof_and_are_asked_for_at_once():
 def test_a_model_that_began_broken_is_never_restarted():
     judge = judged(*[BANGS] * 10)
     assert "when vLLM came up" in judge.broken
-    assert not judge.has_been_sound
     assert judged(SOUND, judge=judge).broken is None
     assert judged(*[BANGS] * 10, judge=judge).broken
+
+
+@pytest.mark.parametrize(("first", "later"), [(" 5" + " the" * 5 + ".", " the" * 8), ("\n" * 7 + "The", "\n" * 8)])
+def test_a_model_that_repeats_itself_from_the_first_may_do_so_for_longer(first, later):
+    judge = judged(ModelOutput(first), *[ModelOutput(later)] * 10)
+    assert judge.changed
+    assert judge.corruption is judge.broken is None
+    assert judged(ModelOutput(first), *[BANGS] * 3).corruption
+    assert judged(ModelOutput(first), *[ModelOutput(later, (math.nan,))] * 3).corruption
 
 
 def test_one_flaw_at_the_start_is_forgotten():

@@ -49,24 +49,10 @@ def watched(standin, settings, story):
     assert deaths == []
 
 
-@pytest.mark.parametrize("canary", [0, 3600])
-def test_a_start_without_traffic_is_seen_to_generate(standin, canary):
-    watched(standin, Settings(canary=canary, hang_timeout=0), lambda watch, _: until(lambda: watch.seen.has_generated))
-
-
-def test_one_that_is_broken_is_not(standin):
-    async def story(watch, _):
-        await until(lambda: watch.seen.warnings)
-        assert not watch.seen.has_generated
-
-    standin.script({"plugin": "wrong", "state": {"canary": "nan"}})
-    watched(standin, Settings(), story)
-
-
 @pytest.mark.lengthy
 def test_doubt_is_told_when_it_begins_and_when_it_ends(standin):
     async def story(watch, doubts):
-        await until(lambda: watch.seen.has_generated)
+        await until(lambda: any(trip.was_served for trips in watch.seen.canaries.values() for trip in trips))
         frozen = asyncio.create_task(watch.engine.client.post("/stop_profile", timeout=None))
         await until(lambda: doubts)
         standin.release()

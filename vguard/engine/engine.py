@@ -22,7 +22,7 @@ from vguard.engine.output.pump import OutputPump
 from vguard.engine.process.tree import ProcessTree
 from vguard.launch.edit import command_line, environment
 from vguard.launch.endpoint import endpoint
-from vguard.releases.long_work import logged_calls
+from vguard.releases.long_work import has_weight_routes, logged_calls
 
 if TYPE_CHECKING:
     import httpx
@@ -42,7 +42,7 @@ class Engine:
         self.endpoint = endpoint(launch)
         self.has_served = False
         self.tree = tree
-        self.log = LiveLog(logged_calls(launch))
+        self.log = LiveLog(logged_calls(launch), has_weight_routes(launch))
         self._pump = pump
         self._processes: dict[tuple[int, int], psutil.Process] = {}
         self._file_work: asyncio.Task[None] | None = None

@@ -19,6 +19,10 @@ class LoggedCall:
 _PROFILE = LoggedCall(b"Stopping profiler...", (b"Profiler stopped.", b"/stop_profile HTTP/"))
 _WEIGHT_UPDATE = LoggedCall(b'/start_weight_update HTTP/1.1" 200', (b"/finish_weight_update HTTP/",))
 
+# In the access log. The calls of entrypoints/serve/dev/ after which the engine may hold no weights, or half of them.
+WEIGHT_CALLS = (b"/wake_up", b"/collective_rpc", b"/start_weight_update", b"/update_weights")
+ANY_CALL = b" HTTP/1."
+
 
 def _profiles(launch: Launch) -> str | None:
     return next((name for name in ("--profiler-config", "VLLM_TORCH_PROFILER_DIR") if launch.get(name)), None)
@@ -40,9 +44,13 @@ def allows_long_calls(launch: Launch) -> str | None:
     )
 
 
+def has_weight_routes(launch: Launch) -> bool:
+    return bool(_has_dev_routes(launch) or launch.get("--weight-transfer-config"))
+
+
 def logged_calls(launch: Launch) -> list[LoggedCall]:
     """Only those that this launch has a route for: of any other, the text could only be a client's."""
-    updates = _has_dev_routes(launch) or launch.get("--weight-transfer-config")
+    updates = has_weight_routes(launch)
     return [call for call, allowed in ((_PROFILE, _profiles(launch)), (_WEIGHT_UPDATE, updates)) if allowed]
 
 

@@ -32,7 +32,6 @@ class Observations:
     hangs_unseen: str | None = None
     awaits: str | None = None  # the rank that a follower has yet to reach
     idle_since: float | None = None  # on `WatchContext.clock`; None unless the engine is known to have no work
-    has_generated: bool = False  # it has given a sound answer to a request of vguard's
     losses: list[ProcessLoss] = field(default_factory=list)  # while it served
     scrapes: dict[int, Scrape] = field(default_factory=dict)  # the hang watcher's last of each port
     canaries: dict[int, deque[CanaryTrip]] = field(default_factory=dict)  # the latest of each port

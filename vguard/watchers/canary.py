@@ -11,7 +11,7 @@ from vguard.core.failure import Cause, Hang
 from vguard.core.samples import CanaryTrip, EngineSample, ModelOutput, ProbeAnswer, ProbeOutcome
 from vguard.core.status import WarningKind
 from vguard.engine.probes.canary import CanaryProbe
-from vguard.engine.probes.token_probe import TokenProbe, unsafe_to_ask
+from vguard.engine.probes.token_probe import unsafe_to_ask
 from vguard.engine.process.snapshot import describe_gpus
 from vguard.policy.canary import CanaryJudge
 from vguard.policy.events import Died
@@ -96,12 +96,11 @@ class _WatchedEngine:
         self.place = (f"at port {port}, " if len(engine.clients) > 1 else "") + (f"on engine {rank}, " if rank else "")
         self.is_gone = False
         target = (engine.clients[port], engine.launch, engine.endpoint)
-        self._plain, self._routine = TokenProbe(*target), CanaryProbe(*target)
-        self._closer = CanaryProbe(*target, logprobs=True)
+        self._routine, self._closer = CanaryProbe(*target), CanaryProbe(*target, logprobs=True)
         self._trips = watch.seen.canaries.setdefault(port, deque(maxlen=_REMEMBERED))
         self._judge, self._corrupted, self._acceptance = CanaryJudge(), CorruptedRequestsJudge(), AcceptanceJudge()
         self._is_asleep = False
-        self._long_calls = engine.log.long_calls.begun
+        self._weight_calls = engine.log.long_calls.weight_calls
         self._hurry = asyncio.Event()
 
     @property
@@ -125,8 +124,6 @@ class _WatchedEngine:
         watch = self._watch
         if watch.settings.canary and not unsafe_to_ask(watch.engine.launch):
             await self._send_canaries()
-        elif watch.has_spare:
-            await self._until_it_generates()
 
     async def _send_canaries(self) -> None:
         watch, has_output, asks_again, was_refused = self._watch, False, False, False
@@ -139,7 +136,6 @@ class _WatchedEngine:
                 has_output = True
                 self._take(answer.output)
             elif answer.outcome is ProbeOutcome.SERVED and not has_output:
-                watch.seen.has_generated = True
                 log.info("the canary is off, since vguard cannot judge this model's answers")
                 return
             elif answer.outcome is ProbeOutcome.REFUSED and not was_refused:
@@ -154,6 +150,7 @@ class _WatchedEngine:
 
     async def _ask(self, probe: CanaryProbe) -> ProbeAnswer:
         calls = self._watch.engine.log.long_calls
+        calls_before = calls.weight_calls
         if self._is_asleep or calls.under_way is not None:
             answer = ProbeAnswer(ProbeOutcome.ASLEEP)
         else:
@@ -166,26 +163,18 @@ class _WatchedEngine:
             finally:
                 trip.ended_at = self._watch.clock()
             trip.was_served = answer.outcome is ProbeOutcome.SERVED
-        if answer.outcome is ProbeOutcome.ASLEEP or calls.begun != self._long_calls:
-            self._long_calls = calls.begun
+        may_be_called = calls.hides_weight_calls or calls.weight_calls != self._weight_calls
+        if answer.outcome is ProbeOutcome.ASLEEP or may_be_called:
+            self._weight_calls = calls.weight_calls
             self._judge.weights_may_change()
+        if calls.weight_calls != calls_before:  # a sound answer may be one of the former weights
+            return ProbeAnswer(ProbeOutcome.UNAVAILABLE, "the weights may have changed while it was under way")
         return answer
 
     def _take(self, output: ModelOutput) -> None:
         watch = self._watch
         self._judge.answered(output)
-        watch.seen.has_generated |= self._judge.has_been_sound
         if reason := self._judge.corruption:
             quoted = [] if output.text is None else [f"the canary's last answer: {output.text[:_LONGEST_QUOTE]!a}"]
             evidence = Hang(self.place + reason, (*quoted, *describe_gpus(watch.gpus.gpus)), Cause.CORRUPT_OUTPUT)
             watch.report(Died("vLLM gives corrupt output", hang=evidence))
-
-    async def _until_it_generates(self) -> None:
-        """A hot spare gets no traffic, so without a canary something else must show that it works."""
-        while not (self._watch.seen.has_generated or self.is_gone):
-            if unsafe_to_ask(self._watch.engine.launch):
-                answer = await self._plain.check_loop(_RETRY_FIRST_AFTER)
-            else:
-                answer = await self._plain.ask(self._rank)
-            self._watch.seen.has_generated |= answer is not None and answer.outcome is ProbeOutcome.SERVED
-            await asyncio.sleep(_RETRY_FIRST_AFTER)

@@ -250,7 +250,6 @@ class _HangWatcher:
     async def _ask(self, server: _WatchedServer, rank: str | None) -> None:
         answer = await server.probe.ask(rank, server.judge.stream_opened)
         log.debug(f"one-token request: {answer.outcome.value} {answer.detail}".rstrip())
-        self._watch.seen.has_generated |= answer.outcome is ProbeOutcome.SERVED
         server.judge.answered(self._clock(), answer)
 
     async def _check_tokenizer(self, server: _WatchedServer) -> None:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from vguard.engine.output.long_calls import LongCalls
 from vguard.launch.read import read_command
 from vguard.releases.known import NEWEST
-from vguard.releases.long_work import logged_calls
+from vguard.releases.long_work import has_weight_routes, logged_calls
 
 BEGINS = b"INFO 06-03 09:15:41 [api_router.py:31] Stopping profiler...\n"
 ENDS = b"INFO 06-03 09:25:41 [api_router.py:33] Profiler stopped.\n"
@@ -14,7 +14,8 @@ OTHER = b'INFO:     127.0.0.1:50000 - "GET /metrics HTTP/1.1" 200 OK\n'
 
 
 def follower(**env):
-    return LongCalls(logged_calls(read_command(["vllm", "serve", "m"], env, NEWEST)))
+    launch = read_command(["vllm", "serve", "m"], env, NEWEST)
+    return LongCalls(logged_calls(launch), has_weight_routes(launch))
 
 
 @given(st.lists(st.sampled_from([BEGINS, ENDS, FAILS, OTHER]), max_size=6), st.integers(1, 200))
@@ -36,3 +37,14 @@ def test_a_weight_update_begins_only_if_vllm_accepts_it(status, is_under_way):
     calls = follower(VLLM_SERVER_DEV_MODE="1")
     calls.read(b'INFO:     127.0.0.1:50000 - "POST /start_weight_update HTTP/1.1" %s\n' % status, 0)
     assert (calls.under_way is not None) == is_under_way
+
+
+def test_weights_may_change_unseen_only_with_their_routes_and_no_access_log():
+    plain, developing = follower(), follower(VLLM_SERVER_DEV_MODE="1")
+    for calls in (plain, developing):
+        calls.read(b'HTTP Request: GET http://hub/config.json "HTTP/1.1 200 OK"\n', 1)
+    assert (plain.hides_weight_calls, developing.hides_weight_calls) == (False, True)
+    for calls in (plain, developing):
+        for chunk in (b'INFO: 127.0.0.1:4 - "POST /wak', b'e_up?tags=weights HTTP/1.1" 200 OK\n', b"more\n"):
+            calls.read(chunk, 1)
+    assert (plain.weight_calls, developing.weight_calls, developing.hides_weight_calls) == (0, 1, False)

@@ -29,10 +29,10 @@ class LiveLog:
     The properties never wait: they tell what has been scanned so far.
     """
 
-    def __init__(self, logged_calls: Sequence[LoggedCall] = ()) -> None:
+    def __init__(self, logged_calls: Sequence[LoggedCall] = (), has_weight_routes: bool = False) -> None:
         self._scanner = LogScanner(one_start=True)
         self._warned: set[str] = set()
-        self.long_calls = LongCalls(logged_calls)
+        self.long_calls = LongCalls(logged_calls, has_weight_routes)
         self.on_alarm: Call = lambda: None  # called in the scanning thread when `alarms` has risen
         self.bytes_seen = 0
         self.last_output = time.monotonic()
