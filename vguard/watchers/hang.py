@@ -200,7 +200,8 @@ class _HangWatcher:
                     known, traits = processes, await in_thread(partial(read_traits, processes))
                 engines, helpers = ({one.pid for one in among(traits)} for among in (vital_among, helpers_among))
                 looks = await in_thread(partial(snapshot.look_at, processes))
-                self._stopped = snapshot.stopped_process([look for look in looks if look.pid not in helpers])
+                needed = [look for look in looks if look.pid not in helpers]
+                self._stopped = snapshot.stopped_process(needed, () if looked_at is None else before)
                 self._compiling = snapshot.is_compiling(before, looks)
                 if looked_at is not None:
                     self._tell_cpu_use(snapshot.cpu_use(before, looks, self._clock() - looked_at, engines))

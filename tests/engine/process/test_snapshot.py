@@ -78,6 +78,15 @@ def test_a_stop_by_a_signal_of_one_process_or_of_all_and_by_a_tracer(states, wit
     assert (stopped and stopped.with_all_others) is with_all_others
 
 
+@pytest.mark.parametrize(
+    ("state", "seconds", "counts"), [("stopped", 4.0, False), ("stopped", 4.1, True), ("running", 4.0, True)]
+)
+def test_a_process_that_runs_between_its_stops_is_only_slowed_down(state, seconds, counts):
+    before = snapshot.ProcessSnapshot((1, 1), "python", "engine", state, seconds)
+    now = snapshot.ProcessSnapshot((1, 1), "python", "engine", "stopped", 4.1)
+    assert bool(snapshot.stopped_process([now], [before])) == counts
+
+
 @pytest.mark.parametrize("name", ["python", "vllm-rs"])
 def test_the_api_servers_work_counts_behind_a_wrapper(name):
     looks = [

@@ -79,10 +79,17 @@ def look_at(processes: Sequence[psutil.Process]) -> list[ProcessSnapshot]:
     return snapshots
 
 
-def stopped_process(snapshots: Sequence[ProcessSnapshot]) -> StoppedProcess | None:
-    """An engine process that a signal has stopped. One that a profiler or a debugger has paused does not count."""
+def stopped_process(
+    snapshots: Sequence[ProcessSnapshot], before: Sequence[ProcessSnapshot] = ()
+) -> StoppedProcess | None:
+    """An engine process that a signal has stopped. One that a profiler or a debugger has paused does not count.
+
+    Nor does one that was stopped at the look `before` too and has run since: that is how cpulimit slows a process down.
+    """
+    spent = {look.key: look.cpu_seconds for look in before if look.state == psutil.STATUS_STOPPED}
     engines = [snapshot for snapshot in snapshots if snapshot.role == "engine"]
-    stopped = [snapshot for snapshot in engines if snapshot.state == psutil.STATUS_STOPPED]
+    stopped = [look for look in engines if look.state == psutil.STATUS_STOPPED]
+    stopped = [look for look in stopped if look.cpu_seconds <= spent.get(look.key, look.cpu_seconds)]
     return StoppedProcess(str(stopped[0]), len(stopped) == len(engines)) if stopped else None
 
 
