@@ -98,7 +98,8 @@ def kinds_for(tool_parser, reasoning_parser):
         # With logprobs every token has its event, so a cut can fall between any two.
         "calls with logprobs": chat(calls, **tools, logprobs=True, top_logprobs=2),
         "named tool": chat(free, **strict, tool_choice={"type": "function", "function": {"name": NAME}}),
-        "required tool": chat(free, **strict, tool_choice="required"),
+        # As extra fields, or the client would raise when the model is still making calls at the limit.
+        "required tool": chat(free, {**strict, "tool_choice": "required"}),
         "JSON schema": chat(free, response_format={"type": "json_schema", "json_schema": schema}),
         "logprobs": chat(dictated(thought + PROSE), logprobs=True, top_logprobs=3, max_tokens=length),
         "repetition penalty": chat(free, {"repetition_penalty": 1.8}, max_tokens=length),
