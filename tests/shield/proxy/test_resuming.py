@@ -132,3 +132,10 @@ async def test_a_journal_that_is_dropped_leaves_its_room_to_other_streams():
                 await r.up(lambda request: send_events(request, written(CHAT, 1)), HOOKED)
                 assert (await kept.read()).replace(b": keep-alive\n\n", b"") == b"".join(events[1:])
             assert b"no room to keep its output" in await dropped.read()
+
+
+@in_loop
+async def test_the_error_event_of_a_response_has_the_next_sequence_number():
+    async with rig(None) as r:
+        got, _ = await through_a_crash(r, RESPONSES, noted(written(RESPONSES, 0))[:5], ServerTraits())
+        assert json.loads(got.partition(b"event: error\ndata: ")[2])["sequence_number"] == 5

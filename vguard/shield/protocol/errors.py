@@ -68,10 +68,12 @@ class ShieldError(Exception):
     def body(self) -> bytes:
         return json.dumps({"error": self._error()}).encode()
 
-    def event(self, route: str) -> bytes:
-        """For a stream whose status has been sent."""
+    def event(self, route: str, earlier: int = 0) -> bytes:
+        """For a stream whose status has been sent, and `earlier` events."""
         if route in routes.WITH_NAMED_EVENTS:
             fields = {**self._error(), "type": "error", "error": self._error()}
+            if route == routes.RESPONSES:
+                fields["sequence_number"] = earlier
             return b"event: error\ndata: " + json.dumps(fields).encode() + b"\n\n"
         return b"data: " + self.body() + b"\n\ndata: [DONE]\n\n"
 

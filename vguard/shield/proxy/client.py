@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import aiohttp
 from aiohttp import web
 
+from vguard.releases.routes import RESPONSES
 from vguard.shield.config import ProxyConfig
 from vguard.shield.protocol.errors import ShieldError
 from vguard.shield.proxy import access
@@ -53,6 +54,7 @@ class Client:
         self._beginning = bytearray()
         self._taken = self._overflowed = 0
         self._invited = False
+        self._numbered_events = 0
 
     def reserve(self, size: int) -> bool:
         """Makes room to keep this many bytes of the request in all."""
@@ -142,6 +144,8 @@ class Client:
 
     async def write(self, data: bytes) -> None:
         assert self.response is not None
+        if self.route == RESPONSES:
+            self._numbered_events += data.count(b"\ndata:")
         try:
             await self.response.write(data)
         except ConnectionError as error:
@@ -156,7 +160,7 @@ class Client:
                 status=failure.status, body=failure.body(), content_type="application/json", headers=headers
             )
         if self.response.content_type == "text/event-stream" and self.response.content_length is None:
-            await self.write(failure.event(self.route))
+            await self.write(failure.event(self.route, self._numbered_events))
         else:
             self.drop()  # the only way left to say that the body is incomplete
         return self.response
