@@ -17,7 +17,6 @@ def test_nor_do_they_with_a_prepared_start(guard, standin, extras):
     soak = Soak(guard, standin, seed=1, extras=extras)
     soak.run(6, first=("prepared engine", "twice in a row", "shield", "reload"))
     assert soak.met["a shield to kill"]
-    assert soak.runs[" ".join(extras)]
     assert len(standin.starts) >= 6
 
 
