@@ -17,6 +17,7 @@ from tests.standin.endings import ENGINE_BUG, GPU_OOM
 from tests.support import free_port, is_running, wait_for
 from tests.support.next_start import priority
 from vguard.policy.machine.serving import REMEDY_PENDING
+from vguard.shield.link import FAILURE_WINDOW, MAX_FAILURES
 
 HANG_TIMEOUT = 4
 HOPELESS = ("--no-enable-chunked-prefill", "--max-num-batched-tokens=512", "--max-model-len=1024")
@@ -109,7 +110,7 @@ class Soak:
         self.runs[" ".join(self.extras) or "neither"] += 1
         self.running = self.guard.serve("-tp", "2", options=(*OPTIONS, *self.extras, *options), port=self.port)
         self.damaged, self.doomed, self.descriptors = set(), set(), None  # pids of starts
-        self.disturbances = 0
+        self.disturbances, self.shield_kills = 0, []
         # Until vguard has its handlers, a signal ends it as it would any program.
         self.first_start = len(self.standin.starts)
         self.standin.wait_for_start(self.first_start + 1)
@@ -245,10 +246,14 @@ class Soak:
             self.running.wait_for_line("keeper process", said + 1)
 
     def kill_shield(self):
+        """But not so often that vguard gives it up, and the spare with it."""
+        if sum(time.monotonic() - at < FAILURE_WINDOW + 10 for at in self.shield_kills) >= MAX_FAILURES - 1:
+            return
         for process in psutil.Process(self.running.pid).children():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if "vguard.shield.proxy.process" in process.cmdline():
                     process.kill()
+                    self.shield_kills.append(time.monotonic())
                     self.met["a shield to kill"] += 1
 
     def stop(self, kind, again=True):
