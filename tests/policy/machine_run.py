@@ -9,6 +9,7 @@ from vguard.core.version import Version
 from vguard.launch.read import read_serve
 from vguard.policy import events as e
 from vguard.policy.machine import advance
+from vguard.policy.machine.other_start import BACKLOG_FIRST
 from vguard.policy.state import AskedLaunch, MachineState, Reload, RunConfig, RunState
 from vguard.recovery.situation import RecoveryContext
 from vguard.settings import Settings
@@ -60,7 +61,8 @@ class Run:
         return launch
 
     def begin_preparing(self):
-        self.send(e.Tick(), after=max(0, (self.state.preparation.due or 0) - self.now))
+        due = max(self.state.preparation.due or 0, self.state.since + BACKLOG_FIRST)
+        self.send(e.Tick(), after=max(0, due - self.now))
         return only(self.send(e.RoomChecked(of(self.all, e.CheckRoom)[-1].start)), e.Prepare).start.launch
 
     def prepare(self):

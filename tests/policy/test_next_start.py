@@ -109,7 +109,7 @@ def test_the_shield_switches_to_the_spare_before_the_diagnosis_and_the_freed_gpu
     actions = run.other(run.diagnosed(Cause.SILENT_DEATH, "serving"))
     assert only(actions, e.RecordIncident).is_covered
     assert not of(actions, e.CheckRoom)
-    run.other(e.Cleared())
+    assert not of(run.other(e.Cleared(), after=1), e.CheckRoom)
     launch = run.prepare()
     assert (launch.get("CUDA_VISIBLE_DEVICES"), sequences(launch)) == (None, 32)
     assert (run.state.other.role, run.state.spent, run.state.restarts) == (Role.READY, 1, 1)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vguard.core.failure import Cause
 from vguard.core.text import duration
 from vguard.policy import events as e
 from vguard.policy.machine.failures import choose_remedy_after_switch, reject_launch
@@ -12,6 +13,7 @@ from vguard.policy.machine.stopping import drain_before_stop, stop_schedule
 from vguard.policy.state import MachineState, OtherStart, Preparation, Role, RunConfig, RunState, Start, StopStage
 
 ROOM_INTERVAL = 5.0
+BACKLOG_FIRST = 1.5  # after a failure, the requests that have waited get the CPU before the next start does
 LONGEST_PAUSE = 600.0  # a start that keeps failing takes CPU from the one that serves
 UNSERVED_STOP_TIMEOUT = 2.0
 TRIES_FOR_A_RELOAD = 3  # the spare that made room for it may take a moment to free its GPUs
@@ -51,6 +53,8 @@ def _while_serving(config: RunConfig, state: MachineState, now: float) -> Result
     if reload and preparation.is_impossible:
         return replace_current(config, state, now)
     if state.other or preparation.due is None or now < preparation.due or not (reload or config.keeps_next_start):
+        return state, []
+    if not reload and state.streak and now < state.since + BACKLOG_FIRST:
         return state, []
     return replace(state, preparation=replace(preparation, due=None)), [e.CheckRoom(_wanted(config, state))]
 
@@ -160,4 +164,6 @@ def _after_diagnosis(
         return reject_launch(state, other.start, event)
     if state.outcome is not None or state.reload:
         return state, []
-    return _pause(config, state, f"it failed with {event.diagnosis.cause}", now, f": {event.diagnosis.summary}")
+    cause = event.diagnosis.cause
+    why = "somebody else stopped it" if cause is Cause.NONE else f"it failed with {cause}"
+    return _pause(config, state, why, now, f": {event.diagnosis.summary}")
