@@ -14,6 +14,7 @@ SECONDS_FOR_A_TRIAL = 60  # of throughput beside a spare
 TABLES = {
     "outages": outage_report.outages,
     "outage-targets": outage_report.outage_targets,
+    "spare-cost": outage_report.spare_cost,
     "verdicts": outage_report.verdicts,
     "parts": outage_report.parts,
 }

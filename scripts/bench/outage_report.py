@@ -91,8 +91,12 @@ def outage_targets(faults):
             f"at least {LEAST_THROUGHPUT}",
             is_met or (False if is_missed else None),
         ),
-        row("The spare's CPU time, against the serving vLLM's", column(waiting, "cpu share"), 0.01),
     )
+
+
+def spare_cost(faults):
+    shares = (f"{faults[f'waiting, -tp {size}'][SPARE][0]['cpu share']:.1%}" for size in (1, 2))
+    return table(("", "One engine", "`-tp 2`"), ("A waiting spare's CPU time, against the busy vLLM's", *shares))
 
 
 def draw(faults, path):

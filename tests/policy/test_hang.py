@@ -1,7 +1,7 @@
 """The judge against a made-up server and a made-up clock."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import given
@@ -39,9 +39,8 @@ class World:
 
     def __init__(self, timeout=None, engines=1, step_timeout=300, all_local=True, has_spare=False, **state):
         self.now = 1000.0
-        self.judge = HangJudge(
-            replace(HangTimeouts.of(timeout, step_timeout, all_local), has_spare=has_spare), self.now
-        )
+        self.judge = HangJudge(HangTimeouts.of(timeout, step_timeout, all_local), self.now)
+        self.judge.saw_spare(has_spare)
         self.cores = [Core() for _ in range(engines)]
         self.core = self.cores[0]
         self.metrics = self.answers = self.obeys_rank = True
@@ -286,6 +285,14 @@ def time_to_doubt(world, most=300):
     while world.judge.doubt is None and world.now < began + most:
         assert world.run(World.STEP) is None
     return world.judge.doubt and world.now - began
+
+
+def test_only_the_engine_with_the_traffic_is_probed_often():
+    serving, spare = World(has_spare=True), World(has_spare=True)
+    spare.judge.saw_spare(False)
+    for world in (serving, spare):
+        world.run(120)
+    assert len(spare.asks) <= 4 < 20 <= len(serving.asks)
 
 
 @pytest.mark.parametrize("start", [World, busy])

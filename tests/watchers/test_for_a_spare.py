@@ -35,7 +35,7 @@ def watched(standin, settings, story):
         while await ask_health(engine.client) is not Health.WELL:
             await asyncio.sleep(0.02)
         given = (engine, settings, GpuMonitor(launch), Observations(), time.monotonic, deaths.append)
-        watch = WatchContext(*given, doubt=doubts.append, has_spare=True)
+        watch = WatchContext(*given, doubt=doubts.append, has_spare=lambda: True)
         jobs = [asyncio.create_task(watcher(watch)) for watcher in (watch_hangs, watch_output)]
         try:
             await story(watch, doubts)

@@ -108,7 +108,7 @@ class Attempt:
             self.clock,
             self.report,
             doubt=lambda reason: self.report(Doubted(reason)),
-            has_spare=bool(self._settings.spare_gpus),
+            has_spare=lambda: bool(self._settings.spare_gpus) and not self.label,
         )
 
         def start(jobs: BackgroundJobs, watchers: dict[str, schedule.Watcher]) -> None:

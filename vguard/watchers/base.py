@@ -49,7 +49,7 @@ class WatchContext:
     clock: Callable[[], float]  # monotonic seconds; stands still while vguard is stopped or its output is blocked
     report: Callable[[StartEvent], None]  # to the state machine. In observe mode, a watcher outlives a death
     doubt: Callable[[str | None], None] = lambda reason: None  # told why the engine is probably stuck; None: it is not
-    has_spare: bool = False  # the launch keeps a hot spare, so an early doubt is worth frequent probes
+    has_spare: Callable[[], bool] = lambda: False  # one could take its traffic, so a doubt is worth frequent probes
 
     def set_warning(self, kind: WarningKind, text: str | None) -> None:
         """Raises the warning, rewords it, or with None clears it. The journal announces only its beginning and end."""

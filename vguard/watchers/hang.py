@@ -76,8 +76,7 @@ class _HangWatcher:
     def __init__(self, watch: WatchContext) -> None:
         self._watch, self._engine, self._clock = watch, watch.engine, watch.clock
         launch, gpu_count = watch.engine.launch, len(watch.gpus.gpus) or None
-        timeouts = HangTimeouts.for_launch(watch.settings.hang_timeout, launch, gpu_count)
-        self._timeouts = replace(timeouts, has_spare=watch.has_spare)
+        self._timeouts = HangTimeouts.for_launch(watch.settings.hang_timeout, launch, gpu_count)
         self._all_local = is_all_local(launch, gpu_count)
         self._servers = [
             _WatchedServer(
@@ -126,6 +125,7 @@ class _HangWatcher:
         self._gather_evidence_early()
         last_output, self._last_output = self._last_output, self._engine.log.last_output
         for server in self._servers:
+            server.judge.saw_spare(self._watch.has_spare())
             server.judge.saw_host(now, self._stopped, gpus_idle, self._compiling)
             server.judge.saw_canaries(seen.canaries.get(server.port, ()))
             server.judge.saw_long_call(now, self._engine.log.long_calls.under_way)

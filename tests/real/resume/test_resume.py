@@ -50,6 +50,7 @@ def test_streams_are_resumed(tmp_path, real, tool_parser, reasoning_parser, sees
     arguments = ("--enable-auto-tool-choice", "--tool-call-parser", tool_parser)
     arguments += ("--reasoning-parser", reasoning_parser) if reasoning_parser else ()
     lacks = (*LACKS[real.version], *(() if sees else ("image",)))
+    lacks += ("named tool",) if reasoning_parser == "granite" else ()  # uncut too, it runs on to the token limit
     kinds = {name: kind for name, kind in kinds_for(tool_parser, reasoning_parser).items() if name not in lacks}
 
     with serving(tmp_path, real, *arguments, sees=sees) as running:

@@ -14,7 +14,7 @@ Long before that, the engine may be in `doubt`, which is enough to move its traf
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from vguard.core.samples import CanaryTrip, CpuUse, EngineSample, ProbeAnswer, ProbeOutcome, StoppedProcess
@@ -164,6 +164,11 @@ class HangJudge:
         return f"the engine has made no progress for {duration(stall.waited)}, and {stall.detail}"
 
     # What the watcher saw
+
+    def saw_spare(self, has_spare: bool) -> None:
+        """A spare itself has none, and is spared the frequent probes."""
+        if has_spare != self._timeouts.has_spare:
+            self._timeouts = replace(self._timeouts, has_spare=has_spare)
 
     def saw_host(self, now: float, stopped: StoppedProcess | None, gpus_idle: bool, compiling: bool) -> None:
         self._host.update(now, stopped, gpus_idle, compiling)
