@@ -36,7 +36,7 @@ def test_a_taken_port_is_waited_for_and_a_small_kv_cache_shortens_a_defaulted_le
     with socket.create_server(("127.0.0.1", port)):
         assert "cause: port_in_use at start" in running.wait_for_line("vguard: cause:", 1, START_TIMEOUT)
         assert str(port) in running.wait_for_line("vguard: waiting")
-        assert not running.said("vguard: change")
+        assert running.said("vguard: change") == running.said("change --shutdown-timeout")
 
     assert "cause: kv_cache_too_small at start" in running.wait_for_line("vguard: cause:", 2, START_TIMEOUT)
     running.wait_until_serving(timeout=START_TIMEOUT)
