@@ -35,6 +35,7 @@ def long_stream(running, pool, standin, tokens=60):
 
 
 @pytest.mark.parametrize("options", [SHIELD, SPARE], ids=["parked", "spare"])
+@pytest.mark.lengthy
 def test_no_request_fails_through_a_reload_a_refusal_a_rollback_and_a_restart(guard, standin, options):
     standin.script({"when": "arg('--seed') == '13'", "fail": GPU_OOM})
     running = serve(guard, options=options)
@@ -79,6 +80,7 @@ def test_the_address_cannot_change(guard, standin):
     assert (refused.returncode, "cannot change the address" in refused.stderr, len(standin.starts)) == (78, True, 1)
 
 
+@pytest.mark.lengthy
 def test_a_bad_edit_of_the_config_blocks_neither_a_restart_after_a_crash_nor_a_rollback(guard, standin, tmp_path):
     config, good = tmp_path / "vllm.yaml", "max-num-seqs: 8\napi-key: sesame-123456\n"
     config.write_text(good)
@@ -104,6 +106,7 @@ def test_a_bad_edit_of_the_config_blocks_neither_a_restart_after_a_crash_nor_a_r
     assert not kept.parent.exists()
 
 
+@pytest.mark.lengthy
 def test_a_reload_takes_up_a_new_key_and_a_new_vllm_and_writes_no_secret(guard, standin):
     secret = "sk-new-1234567890"
     standin.script({}, {"fail": {"stderr": [f"ValueError: bad key {secret}"], "ends": "exit 1"}}, {})
@@ -119,6 +122,7 @@ def test_a_reload_takes_up_a_new_key_and_a_new_vllm_and_writes_no_secret(guard, 
     assert not any(secret in text for text in (*written, *running.lines, *(each.stderr for each in answers)))
 
 
+@pytest.mark.lengthy
 def test_the_status_shows_what_runs_until_a_reset_is_reloaded(guard, standin):
     running = serve(guard, options=SHIELD)
     standin.crash(GPU_OOM)

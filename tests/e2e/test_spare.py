@@ -44,6 +44,7 @@ def test_the_spare_serves_before_the_diagnosis_and_the_freed_gpus_get_the_next(g
     assert standin.living() == []
 
 
+@pytest.mark.lengthy
 def test_after_a_lack_of_memory_the_remedy_comes_in_without_an_outage(guard, standin):
     standin.script(TALKER)
     running = guard.serve(options=SPARE)
@@ -57,6 +58,7 @@ def test_after_a_lack_of_memory_the_remedy_comes_in_without_an_outage(guard, sta
     assert running.status()["outage_seconds"] == 0
 
 
+@pytest.mark.lengthy
 def test_a_request_that_kills_each_spare_is_still_quarantined(guard, standin):
     standin.script({**TALKER, "poison": ENGINE_BUG})
     running = guard.serve(options=SPARE)
@@ -65,6 +67,7 @@ def test_a_request_that_kills_each_spare_is_still_quarantined(guard, standin):
     assert running.complete().status_code == 200
 
 
+@pytest.mark.lengthy
 def test_the_next_spare_waits_until_its_gpu_is_healthy(guard, standin, nvml):
     nvml.add(count=2)
     running = guard.serve(options=SPARE, env=nvml.env)

@@ -68,6 +68,7 @@ def test_late_imports_are_done_ahead_only_where_they_never_met_a_gpu(guard, stan
     assert (str(second["children"][0]) in pids.read_text().split()) == is_early
 
 
+@pytest.mark.lengthy
 def test_the_module_form_on_a_socket_file_is_parked_too(guard, standin, tmp_path):
     words = ["-m", "vllm.entrypoints.openai.api_server", "--model", "m", "--uds", f"v{free_port()}.sock"]
     running = guard.start(*STANDBY, "run", "--", standin.python, *words, env={"VLLM_PLUGINS": "other"})
@@ -114,6 +115,7 @@ def test_a_start_that_fails_after_its_release_is_tried_cold_for_free(guard, stan
         ("not loaded", "did not load"),
     ],
 )
+@pytest.mark.lengthy
 def test_where_no_start_can_be_parked_that_is_said_once_and_starts_are_cold(guard, standin, obstacle, why):
     port, options = free_port(), [*STANDBY, "--skip-check", "all", *["--no-hooks"] * (obstacle == "no hooks")]
     words = ["serve", "m", "--port", port, *["--distributed-executor-backend=ray"] * (obstacle == "ray")]
@@ -145,6 +147,7 @@ def test_an_upgrade_that_the_hook_does_not_fit_never_reaches_the_devices(guard, 
 
 
 @pytest.mark.parametrize("witness", ["torch", "nvml"])
+@pytest.mark.lengthy
 def test_a_parked_start_that_holds_gpu_memory_is_ended(guard, standin, nvml, witness):
     nvml.add()
     if witness == "torch":
