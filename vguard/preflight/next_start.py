@@ -24,7 +24,7 @@ def why_no_parking(launch: Launch, gpu_count: int | None) -> str | None:
         return why
     if launch.get("--distributed-executor-backend") not in (None, "uni", "mp"):
         return "vguard does not know this executor"
-    if max(launch.integer(name) or 1 for name in ("--data-parallel-size", "--api-server-count", "VLLM_DP_SIZE")) > 1:
+    if defaults.most_engines_or_servers(launch) > 1:
         return "with several engines or API servers, vLLM does not wait for ever for its workers"
     if launch.get("--grpc") or defaults.rust_frontend(launch) is not False:
         return "only vLLM's Python HTTP server can wait for its port"

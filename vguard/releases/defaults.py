@@ -220,6 +220,11 @@ def local_engines(launch: Launch) -> int:
     return max(1, _count(launch, "--data-parallel-size") // _count(launch, "--nnodes"))
 
 
+def most_engines_or_servers(launch: Launch) -> int:
+    """The data-parallel engines or the API servers, whichever are more."""
+    return max(launch.integer(name) or 1 for name in ("--data-parallel-size", "--api-server-count", "VLLM_DP_SIZE"))
+
+
 def local_gpus_needed(launch: Launch) -> int:
     """The GPUs of this node that the launch takes. Ray may place some of them on other nodes instead."""
     workers = world_size(launch)

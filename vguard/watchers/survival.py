@@ -7,6 +7,7 @@ import logging
 from vguard.core.launch import Launch
 from vguard.core.samples import ProbeOutcome
 from vguard.engine.probes.token_probe import TokenProbe
+from vguard.releases.defaults import most_engines_or_servers
 from vguard.watchers.base import WatchContext
 
 log = logging.getLogger(__name__)
@@ -43,5 +44,4 @@ async def probe_after_alarms(watch: WatchContext) -> None:
 
 def _dies_as_one(launch: Launch) -> bool:
     """With several engines or API servers, the others go on serving for a moment after one has died."""
-    counts = (launch.integer(flag) or 1 for flag in ("--data-parallel-size", "--api-server-count", "VLLM_DP_SIZE"))
-    return not launch.opaque and max(counts) == 1
+    return not launch.opaque and most_engines_or_servers(launch) == 1
