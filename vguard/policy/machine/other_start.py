@@ -80,16 +80,13 @@ def prepare_if_clear(config: RunConfig, state: MachineState, event: e.RoomChecke
     if event.obstacle is None:
         state = replace(state, other=OtherStart(event.start, since=now), preparation=replace(preparation, due=now))
         return state, [e.Say(f"preparing the {_name(config, state)}", routine=True), e.Prepare(event.start)]
-    if event.is_lasting or (state.reload and _tries(config, state) >= TRIES_FOR_A_RELOAD):
+    may_wait = config.next_kind == "spare" and preparation.failures < TRIES_FOR_A_RELOAD
+    if event.is_lasting or (state.reload and not may_wait):
         return _do_without(config, state, event.obstacle if event.is_lasting else f"it needs {event.obstacle}")
     is_news = not preparation.why_not.startswith(_WAITS)
     preparation = Preparation(now + ROOM_INTERVAL, preparation.failures + bool(state.reload), _WAITS + event.obstacle)
     say = e.Say(f"the {_name(config, state)} waits for {event.obstacle}")
     return replace(state, preparation=preparation), [say] if is_news else []
-
-
-def _tries(config: RunConfig, state: MachineState) -> int:
-    return state.preparation.failures if config.next_kind == "spare" else TRIES_FOR_A_RELOAD
 
 
 def _name(config: RunConfig, state: MachineState) -> str:
